@@ -46,6 +46,11 @@ def _merge(current: Any, change: Any, field: Field) -> Any:
 
 
 def _merge_section(current: Any, change: Json, field: Field) -> Any:
+    """Merge a mapping of the change into `current`, obeying its `$patch` directive.
+
+    Return None if the section should be absent. A change that only removes fields does not create the section that
+    would hold them.
+    """
     directive = change.get(DIRECTIVE)
     if directive == REMOVED[DIRECTIVE]:
         return None
@@ -60,6 +65,7 @@ def _merge_section(current: Any, change: Json, field: Field) -> Any:
 
 
 def _merge_by_name(current: list[Any], change: list[Any], field: Field) -> list[Any]:
+    """Merge each entry of the change into the entries of the same name, and append those that match none."""
     result = list(current)
     for entry in change:
         name = _name(entry)
@@ -82,6 +88,7 @@ def _parts(value: Any, field: Field) -> Json | None:
 
 
 def _only_removes(change: Any, field: Field) -> bool:
+    """Whether this part of a change sets no value, and only removes fields."""
     parts = _parts(change, field)
     if not parts:
         return change is None
@@ -89,6 +96,7 @@ def _only_removes(change: Any, field: Field) -> bool:
 
 
 def _name(entry: Any) -> str:
+    """Return the name of a list entry, such as a chart, or "" if the entry has none."""
     return str(entry.get("name") or "") if isinstance(entry, dict) else ""
 
 
@@ -98,6 +106,7 @@ def changed_fields(current: Json, change: Json) -> list[Field]:
 
 
 def _differences(old: Json, new: Json, parent: Field) -> Iterator[Field]:
+    """Yield the path of each field below `parent` whose value differs between the two configs."""
     for key in {**new, **old}:
         before, after = old.get(key), new.get(key)
         if isinstance(after, dict) and (after or isinstance(before, dict)):
@@ -129,6 +138,7 @@ def parse_path(path: str) -> Field:
 
 
 def path_of(field: Field) -> str:
+    """Join keys into a dotted path, as `spec.config.remove` writes one. This is the reverse of `parse_path`."""
     return ".".join(key.replace(".", "\\.") for key in field)
 
 
@@ -148,6 +158,7 @@ def with_removals(change: Json, fields: Iterable[Field]) -> Json:
 
 
 def removed_fields(change: Any, field: Field = ()) -> Iterator[Field]:
+    """Yield the path of each field that the change deletes with a `$patch: delete` directive."""
     parts = _parts(change, field) or {}
     if parts.get(DIRECTIVE) == REMOVED[DIRECTIVE]:
         yield field
@@ -156,7 +167,7 @@ def removed_fields(change: Any, field: Field = ()) -> Iterator[Field]:
 
 
 def _put(change: Json, field: Field, value: Any) -> None:
-    """Writes one value into a change, unless the change replaces or removes a section on the way to it."""
+    """Write one value into a change, unless the change replaces or removes a section on the way to the value."""
     section: Any = change
     for depth, key in enumerate(field):
         if isinstance(section, list) and field[:depth] in MERGED_BY_NAME:
@@ -188,6 +199,7 @@ def edits(current: Json, change: Json) -> list[Edit]:
 
 
 def _edits(old: Any, new: Any, field: Field) -> Iterator[Edit]:
+    """Yield an Edit for each innermost field, at or below `field`, whose value differs between `old` and `new`."""
     old_parts, new_parts = _parts(old, field), _parts(new, field)
     if new_parts or field in MERGED_BY_NAME or None not in (old_parts, new_parts):
         before, after = old_parts or {}, new_parts or {}

@@ -79,6 +79,7 @@ def _misplaced_sections(change: Json, path: str) -> Iterator[str]:
 
 
 def _misplaced_section(key: str, path: str) -> Iterator[str]:
+    """Yield an error if a top-level key of `spec.config.spec` is outside a ClusterConfig's spec, or looks misspelt."""
     if key in ("apiVersion", "kind", "metadata", "spec"):
         yield f"{path} does not belong here: give only what is under `spec`"
     elif key not in _SECTIONS and (meant := nearest(key, _SECTIONS, cutoff=0.8)):
@@ -86,6 +87,10 @@ def _misplaced_section(key: str, path: str) -> Iterator[str]:
 
 
 def _null_or_deep_values(value: Any, path: str, depth: int = 0) -> Iterator[str]:
+    """Yield an error for each null in a config change, and for each value that is nested too deeply.
+
+    A null cannot mean "remove", because the API server drops nulls.
+    """
     if value is None:
         yield f"{path} is null: give it a value, or list the field in spec.config.remove"
     elif depth > DEEPEST:
@@ -116,6 +121,7 @@ SETTABLE = AllOf(
 
 
 def _fixed_path(text: str, path: str) -> Iterator[str]:
+    """Yield an error if `spec.config.remove` names a network field that k0s cannot change in an existing cluster."""
     if text in _FIXED_PATHS:
         yield f"{path}: {text} {_CANNOT_CHANGE}"
 
@@ -124,6 +130,7 @@ REMOVABLE_PATH = AllOf(CONFIG_PATH, Custom(_fixed_path, cel(f"!(self in {_FIXED_
 
 
 def _unsafe_removals(config: "ConfigChange", path: str) -> Iterator[str]:
+    """Yield an error for each path in `spec.config.remove` that is misspelt, or that may not be removed."""
     for index, text in enumerate(config.remove or ()):
         if CONFIG_PATH.fits(text):
             field, entry = parse_path(text), f"{path}.remove[{index}]"
@@ -149,12 +156,14 @@ def _refused_removal(field: Field, wanted: Json) -> str | None:
 
 
 def _is_set(field: Field, wanted: Json) -> bool:
+    """Whether the config change `wanted` gives the field a value, or replaces a parent of it with a non-mapping."""
     parents = (field[:depth] for depth in range(1, len(field)) if field[:depth] not in MERGED_BY_NAME)
     replaced = any(not isinstance(value_at(wanted, parent), dict | None) for parent in parents)
     return replaced or value_at(wanted, field) is not None
 
 
 def _refused_in_named_list(field: Field) -> str | None:
+    """Return why a removal is refused if it takes out a whole list that merges by name, or an entry's name."""
     for named in MERGED_BY_NAME:
         if named[: len(field)] == field:
             return f"would remove every entry of {path_of(named)}: name each, as in {path_of(named)}.NAME"
@@ -164,6 +173,7 @@ def _refused_in_named_list(field: Field) -> str | None:
 
 
 def _refused_in_profile(field: Field) -> str | None:
+    """Return why a removal under `workerProfiles.NAME.values`, the kubelet's settings, is refused, or None."""
     if field[:1] != PROFILES or field[2:3] != ("values",):
         return None
     if len(field) == 3:

@@ -195,10 +195,12 @@ class Pod(Object):
 
     @property
     def described(self) -> str:
+        """The pod's `namespace/name` for a message, with the reason why a container is not running, if any."""
         return f"{self.key} ({self.failure})" if self.failure else self.key
 
     @property
     def ignores_cordon(self) -> bool:
+        """Whether the pod tolerates the taint of a cordoned Node, and so could be scheduled there again."""
         return any(
             each.key in ("", "node.kubernetes.io/unschedulable") and each.effect in ("", "NoSchedule")
             for each in self.spec.tolerations

@@ -105,6 +105,7 @@ def _single_days(entries: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def duration(most_hours: int, *, may_be_zero: bool = False) -> Rule:
+    """Return the rule for a duration, such as `90s` or `7d`, that may be at most `most_hours` long."""
     # CEL's durations have no unit for days, so the rule splits the days off and converts them itself.
     days = "double(self.split('d')[0]) * 86400.0"
     rest = "(self.endsWith('d') ? 0.0 : double(duration(self.split('d')[1]).getSeconds()))"

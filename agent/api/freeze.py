@@ -19,6 +19,7 @@ _LONGEST_AUTHOR = 200
 
 
 def _time_faults(time: datetime, path: str) -> list[str]:
+    """Return the errors in a Freeze's start or end, by the rule for the timestamps in an Upgrade."""
     faults: list[str] = []
     formats.MOMENT.check(time.isoformat(), path, faults)
     return faults
@@ -62,6 +63,7 @@ class FreezeSpec(Data):
         return (self.start is None or self.start <= now) and not self.has_ended(now)
 
     def covers(self, upgrade: str) -> bool:
+        """Whether the Freeze applies to the Upgrade of this name. A Freeze that names no Upgrade applies to all."""
         return self.upgrades is None or upgrade in self.upgrades
 
 
@@ -94,6 +96,7 @@ class Freeze(Object):
 
     @property
     def acknowledged(self) -> bool:
+        """Whether the coordinator has read the current spec. Until then, it may still take a host down."""
         return self.status.phase is not None and self.status.observed_generation == self.metadata.generation
 
     @property

@@ -30,6 +30,7 @@ class Role(StrEnum):
 
     @property
     def controls(self) -> bool:
+        """Whether a host of this role runs the control plane."""
         return self is not Role.WORKER
 
     @property
@@ -130,6 +131,7 @@ class RebootStep(Data):
 
 
 def _before(one: datetime | None, other: datetime | None) -> bool:
+    """Whether both times are known, and `one` is the earlier."""
     return one is not None and other is not None and one < other
 
 
@@ -175,6 +177,7 @@ class Step(Data):
 
     @property
     def may_restart(self) -> bool:
+        """Whether carrying out the step can restart k0s. A step that only imports images cannot."""
         return any((self.version, self.config, self.undo_config, self.restart, self.reboot, self.profiles))
 
     @property
@@ -213,6 +216,7 @@ class Order(Data):
 
     @property
     def mark(self) -> Mark:
+        """The order's id and whether it is closed, as a value that sorts later orders after earlier ones."""
         return Mark(self.id, self.closed)
 
 
@@ -522,6 +526,7 @@ class HostStatus(Data):
     check: CheckStatus | None = None
 
     def kept_of(self, version: str) -> KeptStatus | None:
+        """Return the binary of this k0s version that the host has kept for a rollback, or None if it has none."""
         return next((each for each in (self.kept, self.also_kept) if each and each.version == version), None)
 
     @property
@@ -531,6 +536,7 @@ class HostStatus(Data):
 
     @property
     def state(self) -> State:
+        """The host's phase, or Unknown if this status is not a current report from its agent."""
         return State.UNKNOWN if self.unknown else self.phase
 
 

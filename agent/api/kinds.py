@@ -49,16 +49,17 @@ class Kind(Generic[T_co]):
     salvage: Callable[[bytes | msgspec.Raw], T_co | None] | None = None
     # Returns a copy of the object that takes less memory.
     slim: Callable[[Any], T_co] | None = None
-    # Returns the object, marked with facts that only its raw JSON shows, such as unknown fields.
-    mark: Callable[[Any, bytes | msgspec.Raw], T_co] | None = None
+    # Returns the object together with facts that only its raw JSON shows, such as unknown fields.
+    enrich: Callable[[Any, bytes | msgspec.Raw], T_co] | None = None
     # Whether the schema lets a user nest values to any depth.
     free_form: bool = False
 
     def decode(self, body: bytes | msgspec.Raw) -> T_co:
+        """Decode one object of this kind. If it does not fit its type, return the part that `salvage` can save."""
         body = _shallow(bytes(body)) if self.free_form else body
         try:
             found = msgspec.json.decode(body, type=self.type)
-            found = self.mark(found, body) if self.mark else found
+            found = self.enrich(found, body) if self.enrich else found
             return self.slim(found) if self.slim else found
         except msgspec.ValidationError:
             if self.salvage and (salvaged := self.salvage(body)):
@@ -106,6 +107,7 @@ class NewerUpgrade(Upgrade):
 
 
 def refuse_unknown_fields(upgrade: Upgrade) -> None:
+    """Raise BadInput if the Upgrade has fields from a newer CRD, since one of them might forbid a restart."""
     if isinstance(upgrade, NewerUpgrade):
         raise BadInput(
             f"this k0s-agent does not know {some(upgrade.unknown)}, so it acts on none of this Upgrade",
@@ -117,9 +119,10 @@ class _Stored(msgspec.Struct):
     spec: Json = {}
 
 
-def _mark_unknown_fields(upgrade: Upgrade, body: bytes | msgspec.Raw) -> Upgrade:
-    """Return a NewerUpgrade if decoding `body`, the raw JSON, dropped fields of the spec. Otherwise return
-    `upgrade`.
+def _with_unknown_fields(upgrade: Upgrade, body: bytes | msgspec.Raw) -> Upgrade:
+    """Return a NewerUpgrade if decoding dropped fields of the spec, and otherwise `upgrade`.
+
+    `body` is the raw JSON from which `upgrade` was decoded.
     """
     stored = msgspec.json.decode(body, type=_Stored).spec
     dropped = tuple(_dropped(stored, msgspec.to_builtins(upgrade.spec), "spec"))
@@ -127,6 +130,7 @@ def _mark_unknown_fields(upgrade: Upgrade, body: bytes | msgspec.Raw) -> Upgrade
 
 
 def _dropped(stored: object, decoded: object, path: str) -> Iterator[str]:
+    """Yield the path of each field that the stored JSON has and the decoded object lacks."""
     if isinstance(stored, dict) and isinstance(decoded, dict):
         for key, value in stored.items():
             if key in decoded:
@@ -237,22 +241,25 @@ def _slim_pod(pod: Pod) -> Pod:
 
 @lru_cache(_REMEMBERED)
 def _first_seen(value: Hashable) -> Hashable:
+    """Return the cached object that equals `value`, so that equal values share their memory."""
     return value
 
 
 def _shared(value: H) -> H:
+    """Return an equal value that another pod already holds, if there is one, to save memory."""
     return cast(H, _first_seen(value))
 
 
 @lru_cache(_REMEMBERED)
 def _labels(pairs: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    """Return the labels as a dict that pods with the same labels share, to save memory."""
     return {sys.intern(key): value for key, value in pairs}
 
 
 _RBAC = "rbac.authorization.k8s.io/v1"
 
 UPGRADE = Kind(
-    API_VERSION, "Upgrade", "upgrades", Upgrade, _salvage_upgrade, mark=_mark_unknown_fields, free_form=True
+    API_VERSION, "Upgrade", "upgrades", Upgrade, _salvage_upgrade, enrich=_with_unknown_fields, free_form=True
 )
 FREEZE = Kind(API_VERSION, "Freeze", "freezes", Freeze, _salvage_freeze)
 HOST = Kind(API_VERSION, "Host", "hosts", Host, _salvage_worker)

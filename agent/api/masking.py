@@ -96,6 +96,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def _mask_text(text: str) -> str:
+    """Mask the secrets that the text itself gives away: by their shape, their place in a URL, or their name."""
     for pattern, replacement in _SHAPES:
         text = pattern.sub(replacement, text)
     text = _WORD_WITH_LOGIN_OR_QUERY.sub(lambda word: _mask_url(word[0]), text)
@@ -118,6 +119,7 @@ def _looks_random(text: str) -> bool:
 
 
 def _mask_url(word: str) -> str:
+    """Mask the login and the query of a URL, since either may hold a password or a token."""
     if login := _login_in(word):
         start, end = login
         # If a `?` comes before the `@`, the `@` may be part of a query, so the rest of the word is masked too.
@@ -153,6 +155,7 @@ class _KnownSecrets:
     """Finds any of many secrets in a text, in a time that does not grow with their number."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
+        """Index each secret, and its URL-encoded and URL-decoded forms, by its first characters."""
         forms = {
             form for each in secrets for form in (each, quote(each, "", errors="replace"), unquote(each))
         }
@@ -161,6 +164,7 @@ class _KnownSecrets:
         self._length_by_head = {each[:_LONGEST_COMPARED]: len(each) for each in usable}
 
     def spans(self, text: str) -> Iterator[tuple[int, int]]:
+        """Yield the start and end of each place where the text has a secret. A long secret is matched by its start."""
         end = 0
         for start in range(len(text) if self._starts else 0):
             if start >= end and text[start : start + _SHORTEST_KNOWN] in self._starts:
@@ -178,6 +182,11 @@ def _is_secret_field(name: str, value: Any) -> bool:
 
 
 def _secrets_in(data: Any, secret: bool = False) -> Iterator[str]:
+    """Yield the secrets in JSON-like data, so that they can be masked wherever else they are quoted.
+
+    `secret` says that `data` is under a field with a secret's name. The last word of such a value is yielded too,
+    as the token of `Bearer TOKEN` is.
+    """
     if isinstance(data, dict):
         for name, value in data.items():
             # These fields are masked in place, but most of their content is ordinary text that must not be
@@ -194,6 +203,7 @@ def _secrets_in(data: Any, secret: bool = False) -> Iterator[str]:
 
 
 def _secrets_in_text(text: str) -> Iterator[str]:
+    """Yield the passwords of the URLs in the text, and the values that follow a secret's name."""
     for word in _WORD_WITH_LOGIN_OR_QUERY.findall(text):
         if login := _login_in(word):
             yield word[slice(*login)].partition(":")[2]
@@ -202,6 +212,7 @@ def _secrets_in_text(text: str) -> Iterator[str]:
 
 
 def _mask_data(data: Any, known: _KnownSecrets) -> Any:
+    """Return a copy of JSON-like data with its secret fields masked, and the `known` secrets masked in all text."""
     if isinstance(data, dict):
         return {
             _mask_data(name, known): (

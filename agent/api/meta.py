@@ -65,6 +65,7 @@ class Object(Data):
 
 
 def _misfit_values(requirement: "Requirement", path: str) -> Iterator[str]:
+    """Yield an error if a selector's In or NotIn has no values, or its Exists or DoesNotExist has some."""
     if requirement.operator.endswith("In") != bool(requirement.values):
         yield f"{path}: the operator {requirement.operator} {'takes no' if requirement.values else 'needs'} values"
 

@@ -62,6 +62,7 @@ class Outbox(Data, kw_only=True):
 
 
 def read_outbox(stored: ConfigMap | None) -> Outbox | None:
+    """Decode the queue of unsent notifications from its ConfigMap, or return None if none is stored."""
     if stored is None or OUTBOX_KEY not in stored.data:
         return None
     subject = f"the ConfigMap {NAMESPACE}/{OUTBOX_NAME}"
@@ -87,6 +88,7 @@ class NotifySettings(NamedTuple):
 
 
 def read_settings(secret: Secret) -> NotifySettings:
+    """Read from the Secret where notifications go: one Apprise URL to a line, with `#` for a comment."""
     subject, uid = f"the Secret {NAMESPACE}/{SECRET_NAME}", secret.metadata.uid
     if "urls" not in secret.data:
         raise BadInput(f"{subject} has no key `urls`", "Put Apprise URLs there, one to a line.")

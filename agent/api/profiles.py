@@ -36,20 +36,22 @@ def profiles_in(change: Json | None) -> Json:
 
 
 def lacking(actual: Json, wanted: Json) -> list[str]:
-    """Return the dotted paths of the fields in which `actual` does not match `wanted`."""
-    return list(_lacking(actual, wanted, ""))
+    """Return the dotted paths of the `wanted` profile values that the kubelet configuration `actual` does not have."""
+    return list(_unmet_fields(actual, wanted, ""))
 
 
-def _lacking(actual: Json, wanted: Json, parent: str) -> Iterator[str]:
+def _unmet_fields(actual: Json, wanted: Json, parent: str) -> Iterator[str]:
+    """Yield the path of each field below `parent` in which the kubelet configuration differs from `wanted`."""
     for key, value in wanted.items():
         field, found = parent + key, actual.get(key)
         if isinstance(value, dict) and value != REMOVED:
-            yield from _lacking(found if isinstance(found, dict) else {}, value, f"{field}.")
+            yield from _unmet_fields(found if isinstance(found, dict) else {}, value, f"{field}.")
         elif not _satisfies(field, found, value):
             yield field
 
 
 def _satisfies(field: str, found: Any, wanted: Any) -> bool:
+    """Whether the value `found` in the kubelet's configuration is what k0s writes for the profile's `wanted`."""
     if found is None:
         return _means_absent(field, wanted)
     # k0s writes an unset duration as 0s, and an unset section as an empty mapping.

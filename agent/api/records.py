@@ -74,6 +74,7 @@ class DecisionRecord(Data):
 
 
 def read_record(stored: ConfigMap | None) -> DecisionRecord:
+    """Decode the ConfigMap that records which Upgrade sets each host's version. A missing one reads as empty."""
     return _decoded_decisions(stored.data.get(DECISIONS_KEY, "{}") if stored else "{}")
 
 
@@ -107,6 +108,7 @@ class History(Data):
 
 
 def read_history(stored: ConfigMap | None) -> History:
+    """Decode the ConfigMap that holds the history of runs. A missing one reads as empty."""
     found = _decoded_history(stored.data.get(HISTORY_KEY, "{}") if stored else "{}")
     if isinstance(found, AgentError):
         raise AgentError(found.cause, found.remedy)

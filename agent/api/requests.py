@@ -66,6 +66,7 @@ class Expedite(Data, omit_defaults=True):
 
 
 def unanswered_expedite(upgrade: Upgrade, now: datetime) -> Expedite | None:
+    """Return the Upgrade's request to start sooner, if it is recent and the coordinator has not answered it."""
     try:
         request = msgspec.json.decode(upgrade.metadata.annotations[EXPEDITE_ANNOTATION], type=Expedite)
     except (KeyError, msgspec.DecodeError, RecursionError):
@@ -103,15 +104,16 @@ def requester(upgrade: Upgrade) -> str:
 
 
 def still_in_force(upgrade: Upgrade, inputs: str) -> Requests:
-    """Return the requests without those that a later edit of the spec has cancelled.
+    """Return the user's requests, without those that a later edit of the spec has cancelled.
 
-    `inputs` is the hash of the current spec.
+    An edit cancels a rollback and an abort, and a new version also cancels the skips. `inputs` is the hash of the
+    current spec's fields whose change starts a run.
     """
     requests, spec = requests_for(upgrade), upgrade.spec
     now = SeenSpec(inputs, upgrade.target.removeprefix("v"), spec.retry or "")
-    then = requests.seen or _at_start(upgrade.status.run) or now
+    then = requests.seen or _spec_at_start(upgrade.status.run) or now
     if requests.seen is None:
-        requests = _cleared(requests)
+        requests = _without_cancelled(requests)
     edited = now.inputs != then.inputs
     if edited and now.version not in ("", then.version):
         requests = replace(requests, skip=())
@@ -123,22 +125,27 @@ def still_in_force(upgrade: Upgrade, inputs: str) -> Requests:
 
 
 def asked(upgrade: Upgrade, inputs: str, **changes: Any) -> Requests:
-    """Return the requests to store when a user makes these changes to them now."""
-    requests = _with(still_in_force(upgrade, inputs), **changes)
-    plain = requests.seen == _at_start(upgrade.status.run) and requests == _cleared(requests)
+    """Return the requests to store when a user makes these changes to them now, such as `abort=True`.
+
+    `inputs` is as for `still_in_force`. The record of the spec that the user saw is left out if it is the spec that
+    the run began with, which is the default.
+    """
+    requests = _with_changes(still_in_force(upgrade, inputs), **changes)
+    plain = requests.seen == _spec_at_start(upgrade.status.run) and requests == _without_cancelled(requests)
     return replace(requests, seen=None) if plain else requests
 
 
-def _at_start(run: Run | None) -> SeenSpec | None:
+def _spec_at_start(run: Run | None) -> SeenSpec | None:
+    """Return what the Upgrade's spec said when the run began, to tell whether the spec was edited since."""
     return SeenSpec(run.inputs, (run.asked or run.version).removeprefix("v"), run.retry) if run else None
 
 
-def _cleared(requests: Requests) -> Requests:
+def _without_cancelled(requests: Requests) -> Requests:
     """Drop the requests that a retry or a rollback has cancelled, since a stored annotation may still hold both."""
-    return _with(requests, retry=requests.retry, rollback=requests.rollback, abort=requests.abort)
+    return _with_changes(requests, retry=requests.retry, rollback=requests.rollback, abort=requests.abort)
 
 
-def _with(requests: Requests, **changes: Any) -> Requests:
+def _with_changes(requests: Requests, **changes: Any) -> Requests:
     """Apply the changes. A retry cancels an abort, the skips and a rollback.
 
     A rollback cancels an abort, and the skip of the host that it names.

@@ -245,6 +245,7 @@ class Respell(Rule):
 
 
 def _keyword(keyword: str, limit: int, holds: Callable[[Any], object], message: str) -> Rule:
+    """Return a rule that the CRD states with an OpenAPI keyword, and that the agent checks with `holds`."""
     return AllOf(InCrd({keyword: limit}), Require(holds, message))
 
 
@@ -281,6 +282,7 @@ DISTINCT = Custom(repeats, {"x-kubernetes-list-type": "set"})
 
 
 def list_map(key: str) -> Schema:
+    """Return the schema that makes server-side apply merge a list's entries by the field `key`."""
     return {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}
 
 
@@ -307,6 +309,7 @@ def either_or_both(one: str, other: str, message: str | None = None) -> Rule:
 
 
 def either(one: str, other: str) -> Rule:
+    """Exactly one of two fields must be set."""
     return Require(
         lambda value: _given(value, (one, other)) == 1,
         f"needs either {one} or {other}",

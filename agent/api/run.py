@@ -243,11 +243,13 @@ class Run(Plan):
     skip: Annotated[tuple[str, ...], about("The skips that it took over from the run before.")] = ()
 
     def __post_init__(self) -> None:
+        """Fill in the fields that a run lacks if k0s-agent 0.1.0 or 0.2.0 stored it. Such a run has no trigger."""
         if not self.trigger:
             for name, value in _implied_by_flags(self).items():
                 force_setattr(self, name, value)
 
     def moved_to(self, phase: RunPhase) -> "Run":
+        """Return the run in another phase. Raise an error if `TRANSITIONS` does not allow that change."""
         if phase is not self.phase and phase not in TRANSITIONS[self.phase]:
             raise AgentError(
                 f"a run cannot go from {self.phase} to {phase}", "This is a bug. Please report it."
@@ -255,6 +257,7 @@ class Run(Plan):
         return replace(self, phase=phase)
 
     def halting(self, halt: Halt) -> "Run":
+        """Return the run as Halting: no more hosts may go down, and those that are down finish their restart."""
         return replace(self.moved_to(RunPhase.HALTING), halt=halt, reason=halt.code, message=halt.message)
 
     def ended_as(self, phase: RunPhase, now: datetime) -> "Run":
@@ -265,6 +268,7 @@ class Run(Plan):
 
 
 def _implied_trigger(run: Run) -> tuple[Trigger, Rules]:
+    """Infer what started a run that 0.1.0 or 0.2.0 stored, and the rules by which that release ran it."""
     if run.rollback:
         urgent = bool(run.cause and run.system and run.system.inherited)
         rules = replace(ROLLBACK_RULES, drain=not urgent, probation=not urgent, await_system=bool(run.cause))

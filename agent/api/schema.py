@@ -57,7 +57,7 @@ def _host_crd() -> Json:
     # The Host needs no constraints, because it holds only parts of an Upgrade that has already been validated.
     schema = _root(kinds.HOST.type, constrained=False)
     schema["description"] = "One machine: what the coordinator asks of it, and what its agent has seen."
-    _bound(schema["properties"]["status"])
+    _limit_sizes(schema["properties"]["status"])
     columns = [
         _column("Role", ".status.machine.role"),
         _column("Version", ".status.version"),
@@ -119,6 +119,7 @@ def _crd(kind: kinds.Kind[Object], scope: str, schema: Json, columns: list[Json]
 
 
 def _root(type: type[Object], constrained: bool) -> Json:
+    """Return the schema of a whole object. With `constrained`, it includes the validation rules of the fields."""
     schema = _schema(inspect.type_info(type), constrained)
     known = {"apiVersion": {"type": "string"}, "kind": {"type": "string"}, "metadata": {"type": "object"}}
     return schema | {"properties": known | {key: schema["properties"][key] for key in ("spec", "status")}}
@@ -154,6 +155,7 @@ def _scalar(info: inspect.Type) -> Json:
 
 
 def _union(info: inspect.UnionType, constrained: bool) -> Json:
+    """Return the schema of an optional type or an int-or-string, the only unions that these CRDs have."""
     options = [each for each in info.types if not isinstance(each, inspect.NoneType)]
     if {type(each) for each in options} == {inspect.IntType, inspect.StrType}:
         return {"x-kubernetes-int-or-string": True}
@@ -188,6 +190,10 @@ def _field(field: inspect.Field, constrained: bool) -> Json:
 
 
 def _refuse_nulls(schema: Json) -> None:
+    """Add a CEL rule, at every level of the schema that has a nullable field, that rejects a null there.
+
+    Those fields are nullable only so that the API server does not drop a null before the rule sees it.
+    """
     fields = schema.get("properties", {})
     if any(each.get("nullable") for each in fields.values()):
         schema |= joined(schema, no_nulls(fields))
@@ -195,11 +201,12 @@ def _refuse_nulls(schema: Json) -> None:
         _refuse_nulls(each)
 
 
-def _bound(schema: Json) -> None:
+def _limit_sizes(schema: Json) -> None:
+    """Add a maximum size to the strings and lists of the schema, in place."""
     if "enum" not in schema and "format" not in schema:
         schema |= _LOOSE_BOUNDS.get(schema["type"], {})
     for inner in [schema["items"]] if "items" in schema else schema.get("properties", {}).values():
-        _bound(inner)
+        _limit_sizes(inner)
 
 
 def write_crds(folder: Path) -> None:

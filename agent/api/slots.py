@@ -41,6 +41,10 @@ class Mark(NamedTuple):
 
 
 def node_mark(node: Node) -> Mark:
+    """Read from a Node's annotation its latest slot (permission to be down), and whether that has ended.
+
+    A Node that has never had a slot reads as slot 0, closed.
+    """
     found = _MARK.fullmatch(node.metadata.annotations.get(MARK_ANNOTATION, ""))
     return Mark(int(found[2]), found[1] == "closed") if found else Mark(0, True)
 
@@ -71,10 +75,12 @@ class Slot(Data):
 
     @property
     def open(self) -> Mark:
+        """What the Host and the Node record while this slot is held."""
         return Mark(self.id, False)
 
     @property
     def closed(self) -> Mark:
+        """What the Host and the Node record once this slot has ended."""
         return Mark(self.id, True)
 
 
@@ -119,6 +125,10 @@ class Ledger(Data):
 
 
 def read_ledger(lease: Lease) -> Ledger:
+    """Read from the coordinator's Lease which hosts have permission to be down.
+
+    A Lease without the annotation is new, so the result asks for that list to be rebuilt from the Hosts and Nodes.
+    """
     text = lease.metadata.annotations.get(SLOTS_ANNOTATION)
     return Ledger(format=1, rebuild=True) if text is None else _ledger(text)
 
@@ -131,6 +141,7 @@ def ledger_patch(ledger: Ledger) -> Json:
 
 @lru_cache(maxsize=4)
 def _ledger(text: str) -> Ledger:
+    """Decode the Lease's annotation that lists the hosts with permission to be down."""
     remedy = "Make sure that no host is restarting, then remove the annotation."
     return decode_versioned(text, Ledger, f"the Lease's annotation {SLOTS_ANNOTATION}", LEDGER_FORMAT, remedy)
 
@@ -145,6 +156,7 @@ class Workload(Data):
 
 
 def node_workloads(node: Node) -> tuple[Workload, ...]:
+    """Return the workloads that had pods on the Node when the agent cordoned it, from the Node's annotation."""
     try:
         text = node.metadata.annotations.get(WORKLOADS_ANNOTATION, "[]")
         return msgspec.json.decode(text, type=tuple[Workload, ...])

@@ -36,6 +36,7 @@ def lacks_checksum(binary: "Binary", version: str) -> bool:
 
 
 def _missing_checksums(spec: "UpgradeSpec", path: str) -> Iterator[str]:
+    """Yield an error for each binary that needs a sha256 and has none. An invalid version is reported elsewhere."""
     if spec.version is None or not VERSION.fits(spec.version):
         return
     for index, binary in enumerate(spec.binaries):
@@ -106,6 +107,10 @@ BUNDLES_LISTED_ONCE = Custom(_repeated_bundles)
 
 
 def _stops_above_target(spec: "UpgradeSpec", path: str) -> Iterator[str]:
+    """Yield an error for each binary of a version above spec.version.
+
+    A binary may name another version only for a release that hosts install on the way to the target.
+    """
     if spec.version is None or not VERSION.fits(spec.version):
         return
     for index, binary in enumerate(spec.binaries):

@@ -165,6 +165,7 @@ _COMPARISONS = count_given("equals", "notEquals", "__in__")
 
 
 def _compares_once(gate: "ResourceGate") -> bool:
+    """Whether the gate has exactly one comparison. A gate on a condition may have none, which means True."""
     comparisons = sum(each is not None for each in (gate.equals, gate.not_equals, gate.one_of))
     return comparisons == 1 or (comparisons == 0 and gate.condition is not None)
 
@@ -431,6 +432,7 @@ class ProofStatus(Data):
 
     @property
     def unusable(self) -> str | None:
+        """A message that says why the other cluster's list of proven releases cannot be used, or None if it can."""
         return self.problem and f"releases are withheld, since provenBy cannot be used: {self.problem}"
 
 
@@ -453,7 +455,11 @@ class Following(Data):
 
     @property
     def is_due(self) -> bool:
-        """Whether the list, and any proof, still offered the next release after its soak had ended."""
+        """Whether the next release has waited out its soak, the delay before a new release is installed.
+
+        The release list, and the document of `provenBy` if there is one, must still have offered it after that
+        time.
+        """
         confirmed = (self.checked, self.proof.made) if self.proof else (self.checked,)
         return self.due is not None and all(each is not None and each >= self.due for each in confirmed)
 

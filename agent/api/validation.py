@@ -46,6 +46,7 @@ def checked_upgrade(upgrade: Upgrade) -> UpgradeSpec:
 
 
 def refuse_empty_hosts(upgrade: Upgrade) -> None:
+    """Raise BadInput if the manifest that kubectl last applied has a key with no value under `spec.hosts`."""
     if faults := faults_as_applied(upgrade):
         raise refusal(faults, "the manifest that kubectl last applied")
 
@@ -68,6 +69,7 @@ def faults_as_applied(upgrade: Upgrade) -> list[str]:
 
 @lru_cache(maxsize=64)
 def _applied_null_keys(annotation: str | None) -> list[KeyPath]:
+    """Return the null keys under `spec.hosts` in kubectl's last-applied annotation, if that can be read."""
     try:
         hosts = msgspec.json.decode(annotation or "", type=_Applied).spec.hosts
     except (msgspec.DecodeError, RecursionError):
@@ -76,6 +78,7 @@ def _applied_null_keys(annotation: str | None) -> list[KeyPath]:
 
 
 def _null_keys(spec: object) -> list[KeyPath]:
+    """Return the paths of the keys under `hosts` that are null, and whose absence would select more hosts."""
     selector = ("hosts", "selector")
     labels = _at(spec, (*selector, "matchLabels"))
     paths = [

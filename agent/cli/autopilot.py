@@ -165,6 +165,7 @@ def import_(args: argparse.Namespace) -> int:
 
 
 def upgrade_for_plan(source: str, objects: list[Json]) -> tuple[Upgrade, list[str]]:
+    """Return the Upgrade for the one Autopilot Plan among `objects`, and warnings about how the two differ."""
     plans = [each for each in objects if is_plan(each)]
     if not plans:
         raise BadInput(f"{source} holds no Autopilot Plan{found_instead(objects)}")
@@ -185,12 +186,14 @@ def upgrade_for_plan(source: str, objects: list[Json]) -> tuple[Upgrade, list[st
 
 
 def _named_after(metadata: Json, spec: UpgradeSpec) -> Upgrade:
+    """Return an Upgrade with the name of the imported object, or "autopilot" if an Upgrade cannot have that name."""
     name = metadata.get("name")
     valid = isinstance(name, str) and formats.NAME.fits(name)
     return Upgrade(Metadata(str(name) if valid else "autopilot"), spec)
 
 
 def _first_update(commands: tuple[_Command, ...], warnings: list[str]) -> _Update | None:
+    """Return the Plan's first k0supdate command, and add a warning for each later one."""
     first = None
     for at, command in enumerate(commands):
         if command.update and first:
@@ -222,6 +225,7 @@ def _bundles_alone(commands: tuple[_Command, ...], warnings: list[str]) -> Upgra
 
 
 def _checked(spec: UpgradeSpec) -> UpgradeSpec:
+    """Validate the converted spec. A missing checksum is allowed, so that the user can add it to the output."""
     try:
         return checked(spec, need_checksums=False)
     except BadInput as error:
@@ -231,6 +235,7 @@ def _checked(spec: UpgradeSpec) -> UpgradeSpec:
 def _bundles(
     commands: tuple[_Command, ...], version: str, workers: _Target, warnings: list[str]
 ) -> tuple[Bundle, ...]:
+    """Return the image bundles of the Plan's airgapupdate commands for `version`, and warn about the rest."""
     bundles = []
     for at, command in enumerate(commands):
         if (airgap := command.airgapupdate) is None:
@@ -255,6 +260,7 @@ def _bundles(
 
 
 def _spec(update: _Update, bundles: tuple[Bundle, ...], warnings: list[str]) -> UpgradeSpec:
+    """Convert a Plan's k0supdate command to an Upgrade's spec, and warn about what is not carried over."""
     targets = update.targets
     if update.forceupdate:
         warnings.append(
@@ -352,6 +358,7 @@ def _choice(discovery: _Discovery, role: str, warnings: list[str], under: str = 
 
 
 def _choice_by_selector(selector: _Selector, role: str, path: str, warnings: list[str]) -> _Choice:
+    """Convert a Plan's label and field selectors for one role to host names or to label requirements."""
     labels, fields = selector.labels.strip(), selector.fields.strip()
     named = re.fullmatch(rf"metadata\.name==?({_WORD}+)", fields)
     if named and not labels:
@@ -395,6 +402,7 @@ def _requirement(term: str) -> Requirement | None:
 
 
 def _selector(requirements: tuple[Requirement, ...]) -> Selector:
+    """Build a label selector, with `matchLabels` for each requirement that can be written that way."""
     labels: dict[str, str] = {}
     expressions = []
     for each in requirements:
@@ -417,6 +425,7 @@ def upgrade_for_config(source: str, document: Json) -> tuple[Upgrade, list[str]]
 
 
 def _spec_for_config(config: _ConfigSpec, warnings: list[str]) -> UpgradeSpec:
+    """Convert an UpdateConfig's spec to that of an Upgrade that follows a release list, with warnings."""
     commands = config.plan_spec.commands
     updates, bundles = (
         [e.update for e in commands if e.update],
@@ -442,6 +451,7 @@ def _spec_for_config(config: _ConfigSpec, warnings: list[str]) -> UpgradeSpec:
 
 
 def _follow(config: _ConfigSpec, bundles: bool, warnings: list[str]) -> Follow:
+    """Convert an UpdateConfig's server and channel to `spec.follow`, and warn about how the two differ."""
     server, channel = (config.update_server or _OFFICIAL).rstrip("/"), config.channel.strip("/") or "stable"
     server = server if "://" in server else f"https://{server}"
     minor = re.search(r"(?:^|/)v?([0-9]+\.[0-9]+)$", channel)
@@ -465,6 +475,7 @@ def _follow(config: _ConfigSpec, bundles: bool, warnings: list[str]) -> Follow:
 
 
 def _windows(strategy: _Strategy, warnings: list[str]) -> tuple[Window, ...]:
+    """Convert an UpdateConfig's periodic schedule to a maintenance window. A cron schedule gives no window."""
     if strategy.type != "periodic":
         warnings.append(
             "The cron schedule is not carried over, so the Upgrade is paused: add spec.windows, and set "
@@ -486,6 +497,3 @@ def _windows(strategy: _Strategy, warnings: list[str]) -> tuple[Window, ...]:
     warnings.append("Autopilot's window is by the controller's clock. This one is in UTC: set its timeZone.")
     end = min(end, _DAY)
     return (Window(period.start_time, f"{end // 60:02}:{end % 60:02}", days or None),)
-
-
-# `agentctl validate` and `agentctl import`, which read a file and print manifests without a cluster.

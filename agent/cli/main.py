@@ -109,6 +109,7 @@ def _action(args: argparse.Namespace) -> str:
 
 
 def _rollback_action(args: argparse.Namespace) -> str:
+    """Return the function for `rollback HOST`, `--all` or `--local`, as `module:function`. Refuse a mixture."""
     if args.local + args.all + (args.host is not None) != 1:
         raise BadInput(
             "give either HOST or --local, or --all for every host", "See `agentctl rollback --help`."

@@ -59,6 +59,7 @@ class _Envelope(Data):
 
     @property
     def annotations(self) -> dict[str, str]:
+        """The manifest's annotations, without those that kubectl and agentctl write on a stored object."""
         return {
             key: text for key, text in self.metadata.annotations.items() if key not in _STORED_ANNOTATIONS
         }
@@ -93,6 +94,7 @@ def load_manifests(path: str) -> tuple[list[Upgrade], list[Freeze]]:
 
 
 def _read_each(documents: list[Json], read: Callable[[Json, str], T], kind: Kind[T], source: str) -> list[T]:
+    """Read each document of one kind with `read`, and refuse two objects of the same name."""
     found = [
         read(each, source if len(documents) == 1 else f"{source}, {kind.name} {at} of {len(documents)}")
         for at, each in enumerate(documents, 1)
@@ -149,6 +151,7 @@ def found_instead(objects: list[Json]) -> str:
 
 
 def _objects(documents: list[Any], place: str) -> Iterator[Json]:
+    """Yield the Kubernetes objects in the documents, looking inside lists. `place` names a document in errors."""
     for at, document in enumerate(documents, 1):
         here = f"{place} {at}"
         if isinstance(document, list):
@@ -213,6 +216,7 @@ def _upgrade(document: Json, source: str) -> Upgrade:
 
 
 def _envelope_faults(found: _Envelope, kind: Kind[Object]) -> list[str]:
+    """Return the errors in a manifest's apiVersion, kind and metadata."""
     faults = []
     if found.api_version != API_VERSION:
         faults.append(f"apiVersion must be {API_VERSION}, not {found.api_version!r}")

@@ -178,6 +178,7 @@ def moment(at: datetime, current: datetime) -> str:
 
 
 def wait_rows(wait: Wait, current: datetime) -> list[Row]:
+    """Return the labelled rows that say what is waited for, since and until when, and what the user can do."""
     deadline = moment(wait.deadline, current) if wait.deadline else ""
     overdue = wait.deadline is not None and wait.deadline.astimezone(UTC) <= current
     named = not wait.host or wait.reason.startswith(wait.host)
@@ -266,6 +267,7 @@ def completed(text: str, scope: Scope | None = None) -> str:
 
 
 def _completed_command(program: str, arguments: str, scope: Scope) -> str:
+    """Return one suggested agentctl or kubectl command, with those of the scope's flags that it accepts and lacks."""
     words = arguments.split()
     given = {word.partition("=")[0] for word in words}
     before: dict[str, object] = {"--kubeconfig": scope.kubeconfig, "--context": scope.context}
@@ -289,6 +291,7 @@ def _asks_a_cluster(words: list[str]) -> bool:
 
 
 def _flags(values: dict[str, object], given: set[str]) -> Iterator[str]:
+    """Yield each flag with its shell-quoted value, unless it has no value or the command was `given` it already."""
     for flag, value in values.items():
         if value and flag not in given:
             # After a space, a value that starts with a dash would be read as another flag.

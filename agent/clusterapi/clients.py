@@ -38,6 +38,8 @@ _LOCAL = {"exec", "tokenFile", "client-certificate", "client-key", "certificate-
 
 
 class Management:
+    """The extension's reads and writes in the management cluster."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
 
@@ -49,7 +51,11 @@ class Management:
         return tuple(each for each in found if each.spec.cluster_name == cluster)
 
     def needing_rounds(self) -> Iterator[ClusterApiMachine]:
-        """Yield the Machines that may need work although Cluster API calls no hook for them."""
+        """Yield the Machines that may need work although Cluster API calls no hook for them.
+
+        These are the Machines that the extension has exempted from remediation, and controllers without a Node
+        whose update is pending.
+        """
         yield from self._client.list(MACHINE, labels=UPDATING_LABEL)
         pure = f"{objects.CONTROL_PLANE_LABEL},{objects.WORKER_ENABLED_LABEL}!=true"
         yield from (each for each in self._client.list(MACHINE, labels=pure) if each.nodeless and each.asked)
@@ -58,11 +64,13 @@ class Management:
         return self._client.get(objects.CLUSTER, name, namespace) or Owner()
 
     def owners(self, namespace: str, machines: Iterable[ClusterApiMachine]) -> dict[MachineGroup, Owner]:
+        """Read the MachineDeployment or K0sControlPlane of each of these Machines whose in-place update is pending."""
         groups = {each.group for each in machines if each.asked and each.group.kind in _OWNERS}
         found = {group: self._client.get(_OWNERS[group.kind], group.name, namespace) for group in groups}
         return {group: owner for group, owner in found.items() if owner}
 
     def version(self, machine: ClusterApiMachine) -> Version:
+        """Return the k0s version that the Machine asks for. Its K0sWorkerConfig may supply the k0s build number."""
         reference, config = machine.spec.bootstrap.config_ref, None
         if "k0s" not in machine.spec.version and reference.kind == objects.WORKER_CONFIG.name:
             config = self._client.get(objects.WORKER_CONFIG, reference.name, machine.metadata.namespace)
@@ -120,12 +128,13 @@ class Management:
             else:
                 # Use a compare-and-swap, since Cluster API may have asked for another update since the
                 # Machine was read.
-                self._swap(machine, change, {})
+                self._patch_if_unchanged(machine, change, {})
 
     def set_version(self, machine: ClusterApiMachine, version: str) -> None:
-        self._swap(machine, {}, {"spec": {"version": version}})
+        self._patch_if_unchanged(machine, {}, {"spec": {"version": version}})
 
     def set_progress(self, machine: ClusterApiMachine, message: str) -> None:
+        """Show the progress of an update in an annotation, for a Machine for which Cluster API calls no hook."""
         if machine.metadata.annotations.get(objects.PROGRESS_ANNOTATION) != message:
             self._patch(machine, {"metadata": {"annotations": {objects.PROGRESS_ANNOTATION: message}}})
 
@@ -134,11 +143,11 @@ class Management:
 
         Cluster API then clears the pending hook, and its annotations on the Machine's other objects.
         """
-        self._swap(
+        self._patch_if_unchanged(
             machine, {"annotations": {objects.IN_PROGRESS: None, objects.PROGRESS_ANNOTATION: None}}, {}
         )
 
-    def _swap(self, machine: ClusterApiMachine, metadata: Json, rest: Json) -> None:
+    def _patch_if_unchanged(self, machine: ClusterApiMachine, metadata: Json, rest: Json) -> None:
         """Patch the Machine only if it is unchanged since it was read.
 
         After a conflict, the next pass decides again.
@@ -157,6 +166,7 @@ class NoAgent(AgentError):
 
 
 def connect_to_workload(secret: Texts) -> Client:
+    """Return a client for the workload cluster, from the kubeconfig Secret that Cluster API keeps for it."""
     source = f"the Secret {secret.key}"
     try:
         text = base64.b64decode(secret.data["value"]).decode()
@@ -171,6 +181,7 @@ def connect_to_workload(secret: Texts) -> Client:
 
 
 def _keys(value: Any) -> Iterator[str]:
+    """Yield every key that has a non-empty value, at any depth of the data."""
     if isinstance(value, dict):
         yield from (key for key, item in value.items() if item)
         value = list(value.values())
@@ -179,6 +190,7 @@ def _keys(value: Any) -> Iterator[str]:
 
 
 def read_workload(client: Client) -> tuple[dict[str, Member], Upgrade | None]:
+    """Read the workload cluster's Hosts with their Nodes, by name, and the Upgrade that the extension writes."""
     try:
         # Read the Upgrade first, so that no Host is older than the Upgrade's phase.
         upgrade = client.get(UPGRADE, UPGRADE_NAME)
@@ -205,7 +217,8 @@ def read_workload(client: Client) -> tuple[dict[str, Member], Upgrade | None]:
 def write_upgrade(client: Client, present: Upgrade | None, spec: UpgradeSpec, group: MachineGroup) -> None:
     """Create the Upgrade, or patch it with a compare-and-swap.
 
-    If two groups ask at once, only one of them gets it.
+    An annotation records the `group`, the control plane or MachineDeployment for which it is written. If two groups
+    ask at once, only one of them gets the Upgrade.
     """
     change = merge_patch(to_json(present.spec if present else UpgradeSpec()), to_json(spec))
     metadata: Json = {"name": UPGRADE_NAME, "annotations": {GROUP_ANNOTATION: str(group)}}

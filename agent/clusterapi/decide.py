@@ -115,6 +115,10 @@ def refusal_by_hosts(change: Change, view: ClusterView) -> str | None:
 
 
 def decide(view: ClusterView, machine: ClusterApiMachine, version: Version) -> MachineDecision:
+    """Decide the answer to UpdateMachine for a Machine that is to run `version`, and what the Upgrade must ask for.
+
+    A cluster has one such Upgrade, which serves one group (a control plane or a MachineDeployment) at a time.
+    """
     if view.upgrade and not view.holder:
         return MachineDecision(
             f"the workload cluster has an Upgrade {UPGRADE_NAME} that this extension did not write. Delete it."
@@ -123,7 +127,7 @@ def decide(view: ClusterView, machine: ClusterApiMachine, version: Version) -> M
     if host is None:
         return _hostless([machine])
     if not view.wanted(machine):
-        return _is_superseded(view, machine, host, version)
+        return _decide_superseded(view, machine, host, version)
     if (view.holder, view.target) == (machine.group, str(version)):
         return _follow(view, machine, host, version)
     if lacking := [each for each in view.machines_of(machine.group) if not view.host_of(each)]:
@@ -131,11 +135,12 @@ def decide(view: ClusterView, machine: ClusterApiMachine, version: Version) -> M
     if reason := _held_back(view, machine, version):
         return MachineDecision(reason)
     # Start a run even if no host needs a restart, because only a live agent can respond to a run.
-    aim = _aim(view, machine, _hosts_moving_with(view, machine, host, version), version)
+    aim = _upgrade_target(view, machine, _hosts_moving_with(view, machine, host, version), version)
     return MachineDecision(f"Upgrade {UPGRADE_NAME} is to take {some(aim.hosts)} to {version}", aim=aim)
 
 
 def _hostless(machines: list[ClusterApiMachine]) -> MachineDecision:
+    """Report that the update cannot go on, because the agent has no Host object for these Machines."""
     return MachineDecision(
         f"no Host in the workload cluster belongs to Machine {some(each.name for each in machines)}. "
         "Install and start k0s-agent there. `agentctl status --cluster` lists the hosts."
@@ -155,19 +160,24 @@ def _hosts_moving_with(
     return tuple(sorted({each.name for each in same_way}))
 
 
-def _aim(
+def _upgrade_target(
     view: ClusterView, machine: ClusterApiMachine, hosts: tuple[str, ...], version: Version
 ) -> UpgradeTarget:
+    """Return what the Upgrade must say to take these hosts to `version`, and which of them may restart now."""
     running = (view.members[name].version for name in hosts if name in view.members)
     downloads = any(each is not None and each < version for each in running)
     return UpgradeTarget(version, hosts, may_restart(view, machine.group, str(version)), downloads)
 
 
 def _follow(view: ClusterView, machine: ClusterApiMachine, host: Member, version: Version) -> MachineDecision:
-    """Decide for a Machine whose group and version are already those of the Upgrade."""
-    company = _hosts_moving_with(view, machine, host, version)
-    hosts_change = _needs_other_hosts(view, company, host, version)
-    aim = _aim(view, machine, company if hosts_change else view.named, version)
+    """Decide for a Machine whose group and version are already those of the Upgrade.
+
+    The answer reports the run's progress, and is done once the run has finished with the Machine's host and that
+    host is healthy.
+    """
+    group_hosts = _hosts_moving_with(view, machine, host, version)
+    hosts_change = _needs_other_hosts(view, group_hosts, host, version)
+    aim = _upgrade_target(view, machine, group_hosts if hosts_change else view.named, version)
     if not hosts_change and _is_finished(view, host):
         verdict = _verdict(host, version)
         if view.phase is Phase.COMPLETE and host.version not in (None, version):
@@ -184,8 +194,10 @@ def _follow(view: ClusterView, machine: ClusterApiMachine, host: Member, version
     return MachineDecision(_report(view), aim=aim)
 
 
-def _needs_other_hosts(view: ClusterView, company: tuple[str, ...], host: Member, version: Version) -> bool:
-    """Whether the Upgrade's list of hosts must be replaced with `company`.
+def _needs_other_hosts(
+    view: ClusterView, group_hosts: tuple[str, ...], host: Member, version: Version
+) -> bool:
+    """Whether the Upgrade's list of hosts must be replaced with `group_hosts`.
 
     Changing the list starts a new run, which would undo a halt. So after a halt the list changes only if the run
     named a host that no longer exists, since such a run never began.
@@ -194,7 +206,7 @@ def _needs_other_hosts(view: ClusterView, company: tuple[str, ...], host: Member
     if view.phase is Phase.HALTED:
         run = view.upgrade.status.run
         return run is not None and run.reason == "NoSuchHost"
-    unnamed = set(company).difference(view.named)
+    unnamed = set(group_hosts).difference(view.named)
     return any(name == host.name or view.members[name].version != version for name in unnamed)
 
 
@@ -215,7 +227,10 @@ def _is_finished(view: ClusterView, host: Member) -> bool:
 
 
 def _has_unwatched_host(view: ClusterView) -> bool:
-    """Whether a host is due to restart while no Machine waits for it, as after a rollback of a host reported done."""
+    """Whether the run may restart a host for whose Machine Cluster API is not waiting.
+
+    That happens when a host is rolled back after its Machine was reported done.
+    """
     watched = (view.host_of(machine) for machine in view.machines if machine.asked)
     return bool(due(view) - {host.name for host in watched if host})
 
@@ -232,7 +247,7 @@ def _verdict(host: Member, version: Version) -> MachineDecision:
     return MachineDecision(f"{host.name} is healthy on {version}", done=True)
 
 
-def _is_superseded(
+def _decide_superseded(
     view: ClusterView, machine: ClusterApiMachine, host: Member, version: Version
 ) -> MachineDecision:
     """Decide for a Machine whose group has since moved on to another version.
@@ -267,6 +282,7 @@ def _held_back(view: ClusterView, machine: ClusterApiMachine, version: Version) 
 
 
 def _wait_for_control_plane(view: ClusterView, controllers: list[Member], version: Version) -> str | None:
+    """Return why workers must wait for the controllers before they go to `version`, or None if they need not."""
     # If workers took the Upgrade now, they would wait for the controllers while keeping the controllers from
     # using it.
     if first := [each.name for each in view.machines if each.controls and each.asked]:
@@ -279,7 +295,11 @@ def _wait_for_control_plane(view: ClusterView, controllers: list[Member], versio
 
 
 def _between_machines(view: ClusterView) -> bool:
-    """Whether the run is between two Machines: it paused only a short time ago, or its spec has just changed."""
+    """Whether the run may only be waiting for Cluster API to ask for its group's next Machine.
+
+    It has then paused a short time ago, or its spec has just changed, and no other group may take the Upgrade over
+    yet.
+    """
     if not (view.upgrade and view.unfinished):
         return False
     pauses = (wait.since for wait in view.upgrade.status.waits if wait.code == Code.PAUSED)

@@ -75,10 +75,12 @@ class ClusterApiMachine(Object):
 
     @property
     def controls(self) -> bool:
+        """Whether the Machine belongs to the control plane."""
         return CONTROL_PLANE_LABEL in self.metadata.labels
 
     @property
     def owner(self) -> MachineGroup:
+        """The object that controls the Machine, such as a MachineSet, or the Machine itself if there is none."""
         owners = (
             MachineGroup(each.kind, each.name) for each in self.metadata.owner_references if each.controller
         )
@@ -86,6 +88,10 @@ class ClusterApiMachine(Object):
 
     @property
     def group(self) -> MachineGroup:
+        """The object whose Machines are updated together with this one: its MachineDeployment or control plane.
+
+        Control plane Machines that have no owner are grouped under their Cluster.
+        """
         if deployment := self.metadata.labels.get(DEPLOYMENT_LABEL):
             return MachineGroup(DEPLOYMENT.name, deployment)
         if self.controls and self.owner.kind == "Machine":
@@ -200,6 +206,7 @@ class UpdateMachine(Data):
 
 
 def answer(status: Literal["Success", "Failure"], message: str = "", **fields: object) -> Json:
+    """Build the body of a response to one of Cluster API's hooks."""
     return {"status": status, "message": message[:_LONGEST_MESSAGE], **fields}
 
 
@@ -223,6 +230,7 @@ def version_patch(version: str, *path: str) -> Json:
 
 
 def discovery() -> Json:
+    """Build the Discovery response, which tells Cluster API the hooks that this extension serves."""
     handlers = [
         {
             "name": name,

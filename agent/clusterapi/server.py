@@ -77,6 +77,7 @@ def serve(listen: str, cert_dir: Path, kubeconfig: Path | None) -> int:
 
 
 def application(hooks: "Hooks") -> Starlette:
+    """Build the web application. Each hook runs in a pool of threads, since it makes blocking API calls."""
     pool, large = ThreadPoolExecutor(_HOOKS_AT_ONCE), asyncio.Semaphore(_LARGE_REQUESTS_AT_ONCE)
 
     async def discovery(_: Request) -> Response:
@@ -96,6 +97,11 @@ def application(hooks: "Hooks") -> Starlette:
 
 
 def _route(shape: type[T], hook: Callable[[T], Json], pool: Executor, large: asyncio.Semaphore) -> Route:
+    """Return the route of one hook, whose request type is `shape`.
+
+    `large` limits how many large requests are read at once. If UpdateMachine times out, Cluster API is told to call
+    again, and any other hook fails.
+    """
     name = shape.__name__
 
     def call(body: bytes) -> Response:
@@ -147,6 +153,7 @@ def _address(listen: str) -> tuple[str, int]:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    """Open the listening socket. An empty host means every address, of IPv4 and, if available, IPv6."""
     both = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
     try:
@@ -166,15 +173,17 @@ class Hooks:
         self._updater = updater
 
     def can_update_machine(self, request: objects.CanUpdateMachine) -> Json:
+        """Tell Cluster API which parts of a Machine's change can be made in place."""
         machine = request.current.machine
         current, desired = (
             MachineTemplateState(each.machine.spec, each.bootstrap_config or BootstrapConfig())
             for each in (request.current, request.desired)
         )
         change = Change(machine.metadata.namespace, MachineGroup("Machine", machine.name), current, desired)
-        return self._claim(change, "machinePatch", "bootstrapConfigPatch", ("spec",))
+        return self._answer_can_update(change, "machinePatch", "bootstrapConfigPatch", ("spec",))
 
     def can_update_machine_set(self, request: objects.CanUpdateMachineSet) -> Json:
+        """Tell Cluster API which parts of a change to a MachineSet's template can be made in place."""
         old = request.current.machine_set
         current, desired = (
             MachineTemplateState(
@@ -185,9 +194,10 @@ class Hooks:
         )
         change = Change(old.metadata.namespace, MachineGroup("MachineSet", old.name), current, desired)
         path = ("spec", "template", "spec")
-        return self._claim(change, "machineSetPatch", "bootstrapConfigTemplatePatch", path)
+        return self._answer_can_update(change, "machineSetPatch", "bootstrapConfigTemplatePatch", path)
 
     def update_machine(self, request: objects.UpdateMachine) -> Json:
+        """Advance a Machine's in-place update, and report its progress. Cluster API calls this until it is done."""
         asked = request.desired.machine
         if not _are_names(asked.name, asked.metadata.namespace):
             return answer("Failure", "the request names no Machine")
@@ -206,7 +216,9 @@ class Hooks:
             log.info("Machine %s: %s", machine.key, decision.message)
         return progress(decision.message, decision.done)
 
-    def _claim(self, change: Change, machine_patch: str, config_patch: str, path: tuple[str, ...]) -> Json:
+    def _answer_can_update(
+        self, change: Change, machine_patch: str, config_patch: str, path: tuple[str, ...]
+    ) -> Json:
         """Answer a CanUpdate hook with patches for the version fields only.
 
         If anything else differs too, Cluster API replaces the Machine.
@@ -222,6 +234,7 @@ class Hooks:
         return answer("Success") | patches
 
     def _refusal_by_hosts(self, change: Change) -> str | None:
+        """Read the workload cluster, and return why its hosts cannot make the change in place, or None."""
         cluster = change.current.spec.cluster_name
         if not _are_names(change.namespace, cluster):
             return "the request names no Cluster"
@@ -258,6 +271,7 @@ class Certificate:
         self.context.sni_callback = self._choose
 
     def _choose(self, connection: ssl.SSLSocket | ssl.SSLObject, _name: str | None, _: object) -> None:
+        """Give a new TLS connection the current certificate, after reloading the files if they have changed."""
         if (stamp := self._stamped()) != self._stamp:
             self._stamp = stamp
             try:
@@ -269,6 +283,7 @@ class Certificate:
         connection.context = self._current
 
     def _stamped(self) -> object:
+        """Return a value that changes when the certificate or its key does, or None if a file is missing."""
         with contextlib.suppress(OSError):
             return [(found.st_ino, found.st_ctime_ns, found.st_size) for found in map(Path.stat, self._files)]
         return None

@@ -112,6 +112,7 @@ def upgrade_spec(settings: Settings, aim: UpgradeTarget, present: UpgradeSpec) -
 
 
 def _binaries(settings: Settings, aim: UpgradeTarget) -> tuple[Binary, ...]:
+    """Return a download for each architecture for which the settings have a checksum of the target version."""
     version = str(aim.version)
     checksums = settings.checksums.get(version, {})
     if settings.mirror and aim.downloads and not checksums:

@@ -32,6 +32,7 @@ class Updater:
         self._management = management
 
     def look(self, namespace: str, cluster: str) -> ClusterView:
+        """Read the state of one Cluster, and change nothing."""
         with self._opened(namespace, cluster) as (view, _):
             return view
 
@@ -55,6 +56,7 @@ class Updater:
             self._tend(view, client)
 
     def _update(self, view: ClusterView, client: Client, machine: ClusterApiMachine) -> MachineDecision:
+        """Decide the Machine's next step, and make the writes to the Machine and the Upgrade that the step needs."""
         decision = decide(view, machine, self._management.version(machine))
         if decision.machine_version:
             log.info("Machine %s: %s", machine.key, decision.message)
@@ -68,6 +70,10 @@ class Updater:
         return decision
 
     def _tend(self, view: ClusterView, client: Client) -> None:
+        """Remove from the Upgrade's `restartOnly` the hosts that may no longer restart.
+
+        Also bring the Machines' exemptions from remediation up to date.
+        """
         if not (view.upgrade and view.holder):
             self._exempt(view, exempt(view))
             return
@@ -78,6 +84,10 @@ class Updater:
         self._write(view, client, replace(view.upgrade.spec, restart_only=kept), view.holder)
 
     def _write(self, view: ClusterView, client: Client, spec: UpgradeSpec, group: MachineGroup) -> None:
+        """Store the Upgrade's spec if it differs, and exempt from remediation the Machines that it may restart.
+
+        After a conflict, the next pass decides again.
+        """
         if view.upgrade and (view.upgrade.spec, view.holder) == (spec, group):
             self._exempt(view, exempt(view))
             return
@@ -91,11 +101,13 @@ class Updater:
             log.info("%s: Upgrade %s %s", view.cluster.key, UPGRADE_NAME, said)
 
     def _exempt(self, view: ClusterView, names: set[str]) -> None:
+        """Exempt the named Machines from remediation by a MachineHealthCheck, and lift the exemption of all others."""
         for machine in view.machines:
             self._management.set_exempt(machine, machine.name in names)
 
     @contextlib.contextmanager
     def _opened(self, namespace: str, cluster: str) -> Iterator[tuple[ClusterView, Client]]:
+        """Connect to the workload cluster, and yield the state of both clusters together with the workload's client."""
         management = self._management
         with clients.connect_to_workload(management.kubeconfig(namespace, cluster)) as client:
             # Read the Upgrade before the Machines. If another pass then writes it from newer Machines, this
@@ -151,6 +163,7 @@ class Rounds:
             return set(filter(None, pool.map(self._visit, clusters, clusters.values())))
 
     def _visit(self, cluster: tuple[str, str], machines: dict[str, ClusterApiMachine]) -> str | None:
+        """Do the periodic work for one cluster, given as its namespace and name. Return the error message, if any."""
         try:
             for machine in machines.values():
                 if machine.nodeless and machine.asked:
@@ -161,6 +174,10 @@ class Rounds:
         return None
 
     def _update(self, machine: ClusterApiMachine) -> None:
+        """Advance the update of a controller that has no Node, and record the result on its Machine.
+
+        Cluster API calls no hook for such a Machine, so the extension has to end the update itself.
+        """
         decision = self._updater.update(machine)
         if decision.done:
             log.info("Machine %s: %s", machine.key, decision.message)

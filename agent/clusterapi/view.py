@@ -26,6 +26,10 @@ class ClusterView:
     upgrade: Upgrade | None
 
     def host_of(self, machine: ClusterApiMachine) -> Member | None:
+        """Return the agent's Host for a Machine, or None if there is no single match.
+
+        A Machine without a Node is matched by its name, its provider ID or an address.
+        """
         if node := machine.status.node_ref.name:
             return self.members.get(node)
         # Two hosts may share an address, such as a load balancer's, so the names are tried first.
@@ -38,6 +42,7 @@ class ClusterView:
 
     @cached_property
     def _by_name(self) -> dict[str, list[Member]]:
+        """The hosts, indexed by each name and address by which a Machine can be matched to them."""
         index: dict[str, list[Member]] = {}
         for member in self.members.values():
             for name in names_of(member, claimed=False):
@@ -63,17 +68,19 @@ class ClusterView:
 
     @property
     def holder(self) -> MachineGroup | None:
-        """The group whose hosts the Upgrade names."""
+        """The control plane or MachineDeployment for which the extension last wrote the Upgrade, if any."""
         text = self.upgrade.metadata.annotations.get(GROUP_ANNOTATION, "") if self.upgrade else ""
         kind, _, name = text.partition("/")
         return MachineGroup(kind, name) if name else None
 
     @property
     def target(self) -> str:
+        """The k0s version that the Upgrade asks for, or "" if there is no Upgrade."""
         return (self.upgrade.spec.version or "") if self.upgrade else ""
 
     @property
     def named(self) -> tuple[str, ...]:
+        """The hosts that the Upgrade's `spec.hosts.names` lists."""
         hosts = self.upgrade.spec.hosts if self.upgrade else None
         return (hosts.names or ()) if hosts else ()
 
@@ -94,7 +101,7 @@ class ClusterView:
 
     @property
     def awaited(self) -> bool:
-        """Whether a Machine of the group that holds the Upgrade is waiting for the Upgrade's version."""
+        """Whether Cluster API still waits for a Machine that the Upgrade is taking to its version."""
         machines = self.machines_of(self.holder)
         return any(self.wanted(each) and agree(each.spec.version, self.target) for each in machines)
 
@@ -123,6 +130,7 @@ def agree(one: str, other: str) -> bool:
 
 
 def _exact(text: str) -> Version | None:
+    """Parse a version that includes its k0s build number, or return None."""
     # k0smotron accepts both spellings, since a ClusterClass puts the version where a plus sign is not allowed.
     return Version.of(text.replace("-k0s.", "+k0s."))
 
@@ -150,6 +158,7 @@ def may_restart(view: ClusterView, group: MachineGroup, version: str) -> tuple[s
 
 
 def _in_turn(host: Member) -> bool:
+    """Whether the host is restarting k0s, or has the coordinator's order to do so."""
     return host.status.phase.in_flight or not host.host.spec.order.closed
 
 

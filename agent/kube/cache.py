@@ -95,19 +95,21 @@ class Cache(Generic[T]):
         """
         with self._lock:
             held, version = self._items.get(item.key), item.metadata.resource_version
-            passed = version.isdigit() and int(version) <= self._reached
-            if may_add and not passed if held is None else not _is_later(held, item):
+            watch_is_past = version.isdigit() and int(version) <= self._reached
+            if may_add and not watch_is_past if held is None else not _is_later(held, item):
                 self._items[item.key] = item
                 if self._before is not None:
                     self._before.setdefault(item.key, held)
 
     def drop(self, key: str) -> None:
+        """Remove a deleted object. If it was added since the last call of `changes`, that call never reports it."""
         with self._lock:
             held = self._items.pop(key, None)
             if self._before is not None and self._before.setdefault(key, held) is None:
                 del self._before[key]
 
     def _run(self) -> None:
+        """List and watch until the cache is stopped. After a failure, list again with a growing delay."""
         retry = FIRST_RETRY
         while not self._stopped.is_set():
             try:
@@ -135,10 +137,12 @@ class Cache(Generic[T]):
             retry = min(retry * 2, LONGEST_RETRY)
 
     def _report(self, problem: str | None, refused: int | None = None) -> None:
+        """Record why the cache is out of date, or None if it is current, and wake the loop that reads it."""
         self.problem, self.refused = problem, refused
         self._wake()
 
     def _list(self) -> str:
+        """Replace the cache's content with a new list, and return the resource version from which to watch."""
         items, version = {}, ""
         for page in self._client.pages(self.kind, *self._scope):
             version = page.metadata.version
@@ -172,6 +176,7 @@ class Cache(Generic[T]):
                 continue
             item = decode(self.kind, event.object)
             version = item.metadata.resource_version
+            # `put` adds no object whose version the watch has reached, so stay one below this event's version.
             self._reached = int(version) - (event.type != "DELETED") if version.isdigit() else -1
             if event.type == "DELETED":
                 self.drop(item.key)

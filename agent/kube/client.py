@@ -98,6 +98,7 @@ class _ServerConnection(NamedTuple):
     def ask(
         self, method: str, path: str, body: Json | None, params: dict[str, str], timeout: float, stream: bool
     ) -> _Answer:
+        """Send one request, and return the response and its body. With `stream`, a successful body is left unread."""
         content = None if body is None else msgspec.json.encode(body)
         media = "application/merge-patch+json" if method == "PATCH" else "application/json"
         request = self.session.build_request(
@@ -160,6 +161,10 @@ class Client:
         timeout: float = 5,
         manager: str = MANAGER,
     ) -> None:
+        """`others` returns more API servers to fail over to, and `only` pins the client to one server.
+
+        `manager` is the field manager of its writes.
+        """
         self._source = kubeconfig
         self._others = others
         self._only = only
@@ -200,6 +205,7 @@ class Client:
     def pages(
         self, kind: Kind[T], namespace: str = "", labels: str = "", fields: str = ""
     ) -> Iterator[Page[msgspec.Raw]]:
+        """List objects one page at a time, leaving each undecoded. `labels` and `fields` are selectors."""
         params = {"limit": str(PAGE), "labelSelector": labels, "fieldSelector": fields}
         while True:
             body = self.request("GET", kind.path(namespace), params=params)
@@ -231,6 +237,7 @@ class Client:
         return decode(kind, self.request("PATCH", path, body, {"fieldManager": self._manager}))
 
     def delete(self, kind: Kind[T], name: str, namespace: str = "", version: str = "") -> None:
+        """Delete an object. If `version` is given, delete it only if it still has that resource version."""
         body = {"preconditions": {"resourceVersion": version}} if version else None
         self.request("DELETE", kind.path(namespace, name), body)
 
@@ -259,8 +266,9 @@ class Client:
                 raise Unreachable(f"the answer of {response.url.host} broke off: {error}") from error
 
     def watch(self, path: str, params: dict[str, str], stopped: threading.Event) -> Iterator[bytes]:
-        """Yield the events of one watch, until the server ends it or `end_watches` is called with the same
-        `stopped`.
+        """Yield the events of one watch, until the server or `end_watches` ends it.
+
+        `stopped` identifies the watch to `end_watches`.
         """
         lifetime = random.randint(240, 300)
         params = {**params, "watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(lifetime)}
@@ -279,8 +287,9 @@ class Client:
                     self._moving.discard(connection)
 
     def prefer(self, server: str) -> None:
-        """Try that server first from now on, or the kubeconfig's server if it is "". Watches on other servers
-        end without an error, as if they had timed out.
+        """Try that server first from now on, or the kubeconfig's server if it is "".
+
+        Watches on other servers end without an error, as if they had timed out.
         """
         with self._lock:
             self._preferred = server.rstrip("/")
@@ -291,6 +300,7 @@ class Client:
                     _cut(connection)
 
     def end_watches(self, *, stopped: threading.Event | None = None, server: str | None = None) -> None:
+        """Close the watches that were started with the event `stopped`, and those that are open on `server`."""
         with self._lock:
             for connection, (url, event) in self._watches.items():
                 if event is stopped or (server and url.startswith(f"{server}/")):
@@ -360,6 +370,7 @@ class Client:
                 self._loaded = (self._loaded[0], object(), self._loaded[2])
 
     def _servers(self, config: Kubeconfig) -> tuple[str, ...]:
+        """Return the URLs of the API servers in the order in which to try them."""
         if self._only:
             return (self._only.rstrip("/"),)
         known = dict.fromkeys(url.rstrip("/") for url in (config.server, *self._others()))
@@ -371,6 +382,7 @@ class Client:
         return self._source if isinstance(self._source, Kubeconfig) else self._source()
 
     def _session(self) -> tuple[Kubeconfig, httpx.Client]:
+        """Return the kubeconfig and its HTTP client, and reload both if a file of the kubeconfig has changed."""
         with self._lock:
             if self._loaded is None or self._loaded[1] != _stamp(self._loaded[0].files):
                 try:
@@ -398,6 +410,7 @@ def decode(kind: Kind[T], body: bytes | msgspec.Raw) -> T:
 
 
 def _cut(connection: socket.socket) -> None:
+    """Shut a socket down, which ends the watch that another thread is reading from it."""
     # Call the plain socket's method. `SSLSocket.shutdown` would drop the TLS session while another thread
     # reads it.
     with contextlib.suppress(OSError):
@@ -423,6 +436,7 @@ def _new_session(config: Kubeconfig) -> httpx.Client:
 
 
 def _stamp(files: Iterable[Path]) -> object:
+    """Return a value that changes when one of the files is modified or replaced, or None if one is missing."""
     try:
         return [(found.st_ino, found.st_mtime_ns) for found in (path.stat() for path in files)]
     except OSError:
@@ -441,6 +455,7 @@ def _body(response: httpx.Response) -> bytes:
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Split a watch's stream into its events, one to a line, and refuse an event that is too large."""
     line = bytearray()
     for chunk in chunks:
         for at, part in enumerate(chunk.split(b"\n")):
@@ -453,6 +468,7 @@ def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _refusal(status: int, body: bytes) -> ApiError:
+    """Turn an API server's error response into an ApiError with a short, readable message."""
     try:
         message = msgspec.json.decode(body, type=_Status).message
     except UNREADABLE:

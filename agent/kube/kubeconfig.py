@@ -47,6 +47,7 @@ class _TlsContext(ssl.SSLContext):
         return super().wrap_bio(*args, **self._renamed(options))
 
     def _renamed(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Return the handshake's options with the kubeconfig's tls-server-name in place of the server's host."""
         host = options.get("server_hostname")
         return options | {"server_hostname": self.server_names.get(host, host)}
 
@@ -186,6 +187,8 @@ def _rooted(section: S, base: Path, *paths: str) -> S:
 
 @dataclass
 class _Reader:
+    """Reads one context from kubeconfig files. `source` names them in errors, and `files` collects the paths read."""
+
     source: str
     files: list[Path]
     # The context to use instead of current-context, if set.
@@ -211,7 +214,9 @@ class _Reader:
         # passed on.
         chain = "".join(f"{each}\n" for each in _CERTIFICATE.findall(credentials.client_certificate_data))
         if credentials.client_certificate_data or credentials.client_key_data:
-            self._present(tls, chain, credentials.client_key_data or credentials.client_certificate_data)
+            self._load_client_certificate(
+                tls, chain, credentials.client_key_data or credentials.client_certificate_data
+            )
         return Kubeconfig(
             server=server,
             tls=tls,
@@ -326,6 +331,7 @@ class _Reader:
         return server
 
     def _pem(self, key: str, inline: str, path: str) -> str:
+        """Return the PEM text of the kubeconfig field `key`, from its base64 `-data` form or else from its file."""
         if not inline:
             return self._file(key, path) if path else ""
         if inline in ("DATA+OMITTED", "REDACTED"):
@@ -336,6 +342,7 @@ class _Reader:
             raise self._fault(f"{key}-data is not base64") from None
 
     def _file(self, key: str, name: str) -> str:
+        """Read the file that the kubeconfig field `key` names, and remember its path so that a change is noticed."""
         self.files.append(path := Path(name))
         try:
             text = read_text(path)
@@ -346,14 +353,15 @@ class _Reader:
         return text
 
     def _credentials(self, user: _User, cluster: _Cluster, authority: str) -> _Credentials:
+        """Return the user's token and client certificate. The exec plugin is run only if the user has neither."""
         own = _Credentials(
             self._file("tokenFile", user.token_file) if user.token_file else user.token,
             self._pem("client-certificate", user.client_certificate_data, user.client_certificate),
             self._pem("client-key", user.client_key_data, user.client_key),
         )
-        return self._ask(user.exec, cluster, authority) if user.exec and own == _Credentials() else own
+        return self._run_plugin(user.exec, cluster, authority) if user.exec and own == _Credentials() else own
 
-    def _ask(self, plugin: _Plugin, cluster: _Cluster, authority: str) -> _Credentials:
+    def _run_plugin(self, plugin: _Plugin, cluster: _Cluster, authority: str) -> _Credentials:
         """Run an exec credential plugin, and return the credentials that it prints."""
         interactive = os.isatty(0)
         spec: Json = {"interactive": interactive}
@@ -394,6 +402,7 @@ class _Reader:
         raise AgentError(f"{name} did not print an ExecCredential with a token or a certificate")
 
     def _trust(self, cluster: _Cluster, authority: str) -> _TlsContext:
+        """Return a TLS context that trusts the cluster's CA, given as PEM in `authority`, or else the system's CAs."""
         # Avoid ssl.create_default_context. Since Python 3.13 it requires certificate extensions that Go does
         # not require, and that the certificates of a k0s cluster may lack.
         tls = _TlsContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -413,7 +422,7 @@ class _Reader:
             tls.load_default_certs()
         return tls
 
-    def _present(self, tls: ssl.SSLContext, chain: str, key: str) -> None:
+    def _load_client_certificate(self, tls: ssl.SSLContext, chain: str, key: str) -> None:
         """Load the client certificate and its key into the TLS context."""
         if not chain:
             raise self._fault("client-certificate is missing, or is not a PEM certificate")

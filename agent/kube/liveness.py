@@ -19,6 +19,7 @@ class _VersionInfo(Data):
 
 
 def served_minor(client: Client) -> Minor:
+    """Return the Kubernetes minor version that the API server reports at /version."""
     with suppress(*UNREADABLE):
         info = msgspec.json.decode(client.request("GET", "/version"), type=_VersionInfo)
         if minor := Minor.of(info.git_version):

@@ -29,6 +29,7 @@ def _file(content: str = "", *, optional: bool = False) -> Rule:
 
 
 def _url_prefix(start: str, schemes: str) -> Rule:
+    """A URL prefix that begins with the pattern `start`. `schemes` describes that pattern in the error message."""
     return Require(
         lambda url: re.fullmatch(rf"({start})(/\S*)?", url) and "*" not in url,
         f"must start with {schemes}, and have no wildcard, space or password",
@@ -40,6 +41,7 @@ def _has_valid_port(address: str) -> bool:
 
 
 def _is_command(words: tuple[str, ...]) -> bool:
+    """Whether the list is empty, or begins with a program's absolute path or bare name and has no NUL."""
     return not words or (re.fullmatch(r"/.+|[^\s/]+", words[0]) is not None and "\0" not in "".join(words))
 
 

@@ -57,6 +57,10 @@ FAILING = "k0s-agent's host loop keeps failing, so the health of k0s is unknown;
 
 
 def run(config: Config, config_fault: AgentError | None = None) -> int:
+    """Run the daemon until it is stopped, and return its exit status.
+
+    `config_fault` is the error in the config file, if `config` only stands in for that file.
+    """
     supervisor = Supervisor()
     with _only_instance():
         daemon = _Daemon(config, supervisor, config_fault)
@@ -66,9 +70,9 @@ def run(config: Config, config_fault: AgentError | None = None) -> int:
 
 
 def run_without_config(fault: AgentError) -> int:
-    """Run the daemon despite an invalid config file, but only to finish an attempt that is under way.
+    """Run the daemon despite an invalid config file, but only to finish a restart or rollback of k0s.
 
-    A typo in the config must not keep a host from rolling back. With no attempt in the journal, raise
+    A typo in the config must not keep a host from rolling back. If the journal shows no such work under way, raise
     `fault`.
     """
     under_way = False
@@ -102,6 +106,11 @@ def run_coordinator(kubeconfig: Path | None, config: Config) -> int:
 def _new_coordinator(
     client: Client, config: Config, hosted: bool = False, config_fault: AgentError | None = None
 ) -> "Coordinator":
+    """Build the coordinator, with functions that fetch release lists and send notifications in child processes.
+
+    `hosted` means that the control plane runs elsewhere, with no agent. With a `config_fault`, those functions only
+    raise it.
+    """
     # Imported here, so that the coordinator's code takes no memory on a worker.
     from agent.coordinator.loop import Coordinator
     from agent.coordinator.observer import Fetchers
@@ -129,7 +138,7 @@ class _Daemon:
     def __init__(
         self, config: Config, supervisor: Supervisor, config_fault: AgentError | None = None
     ) -> None:
-        self.host = HostLoop(config, self._heard, config_fault)
+        self.host = HostLoop(config, self._publish_report, config_fault)
         self.readings = Readings(
             lambda: self._coordinator.snapshot if self._coordinator else None, self._proven
         )
@@ -138,9 +147,10 @@ class _Daemon:
         self._coordinator: Coordinator | None = None
         self._coordinating_on: object = None
         self._client: Client | None = None
-        self._stand_at = 0.0
-        self._away_at = ""
-        self._said = ("", "")
+        self._next_coordinator_at = 0.0
+        # The API server to use while the local k0s restarts, or "" for the kubeconfig's own.
+        self._other_server = ""
+        self._last_logged = ("", "")
 
     def loops(self) -> list[Loop]:
         return [self.host, *filter(None, [self._coordinator])]
@@ -155,7 +165,7 @@ class _Daemon:
             self._match_role(now)
         except Exception:
             log.exception("cannot start a coordinator, and tries again in %ds", HUNG_AFTER)
-            self._stand_at = now + HUNG_AFTER
+            self._next_coordinator_at = now + HUNG_AFTER
         # The host loop keeps raising, so stop reporting k0s as healthy. The report keeps its timestamp, which
         # is when the host was last observed.
         if (last := self.readings.report) and self.host.beat - self.host.worked > GRACE:
@@ -166,10 +176,11 @@ class _Daemon:
         return now - self.host.beat <= HUNG_AFTER
 
     def _proven(self) -> Proven | None:
+        """Return the document served at /proven, of the releases that this cluster has completed, if it can be made."""
         coordinator = self._coordinator
         return coordinator.proven.current() if coordinator else None
 
-    def _heard(self, report: Report) -> None:
+    def _publish_report(self, report: Report) -> None:
         """Publish the host loop's report. This runs in the host loop's thread, after each pass."""
         self._spare_own_server(report.status)
         report = replace(report, coordinator=self.readings.snapshot() is not None)
@@ -177,11 +188,11 @@ class _Daemon:
         self.readings.take(report, self.host.journal.rollbacks, self.host.monitor.expiries)
         line = f"{report.status.phase}: {report.status.message}"
         self._supervisor.status(line)
-        if line != self._said[0]:
+        if line != self._last_logged[0]:
             log.info("%s", line)
-        if bool(report.api_problem) != bool(self._said[1]):
+        if bool(report.api_problem) != bool(self._last_logged[1]):
             log.info("%s", report.api_problem or "the cluster can be reached")
-        self._said = (line, report.api_problem)
+        self._last_logged = (line, report.api_problem)
 
     def _match_role(self, now: float) -> None:
         """Run a coordinator if this host is a controller, and replace one that has stopped working.
@@ -194,15 +205,15 @@ class _Daemon:
             log.error("the coordinator fails or hangs, and is replaced unless %d are hung", MOST_HUNG)
             # Wait before starting the new one, so that a controller on which the coordinator may work can
             # take the Lease.
-            self._stand_at, self._coordinating_on = now + GRACE, None
+            self._next_coordinator_at, self._coordinating_on = now + GRACE, None
         if old and (link is None or link is not self._coordinating_on):
             self._coordinator = self._client = None
             in_background(old.depose)
         hung = sum(each.name == "coordinator" for each in threading.enumerate())
         room = not self._coordinator and hung < MOST_HUNG
-        if room and now >= self._stand_at and link and link.install.role.controls:
+        if room and now >= self._next_coordinator_at and link and link.install.role.controls:
             self._coordinating_on, self._client = link, Client(link.install.kubeconfig, link.servers)
-            self._client.prefer(self._away_at)
+            self._client.prefer(self._other_server)
             self._coordinator = _new_coordinator(self._client, self._config, config_fault=self._config_fault)
             self._coordinator.start()
 
@@ -214,16 +225,20 @@ class _Daemon:
         link, machine = self.host.link, status.machine
         restarting = status.phase in (State.SWITCHING, State.VERIFYING, State.ROLLING_BACK)
         others = [url for url in link.endpoints if url != machine.endpoint] if link and machine else []
-        if (away_at := others[0] if restarting and others else "") != self._away_at:
-            self._away_at = away_at
+        if (other_server := others[0] if restarting and others else "") != self._other_server:
+            self._other_server = other_server
             if link and link.install.role.controls:
-                link.client.prefer(away_at)
+                link.client.prefer(other_server)
             if client := self._client:
                 # A hung coordinator may hold its client's lock.
-                in_background(lambda: client.prefer(self._away_at))
+                in_background(lambda: client.prefer(self._other_server))
 
 
 def _supervise(supervisor: Supervisor, tend: Callable[[float], bool], loops: Callable[[], list[Loop]]) -> int:
+    """Run the main thread: call `tend` every second and feed systemd's watchdog, until a signal stops the daemon.
+
+    If `tend` returns False, a loop is stuck, and the exit status 1 makes the init system start the daemon again.
+    """
     stopping = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
@@ -251,6 +266,7 @@ def _serve_metrics(config: Config, readings: Readings) -> None:
 
 @contextlib.contextmanager
 def _only_instance() -> Iterator[None]:
+    """Lock the state directory, so that no second daemon can act on this host."""
     try:
         paths.STATE_DIR.mkdir(0o700, parents=True, exist_ok=True)
         folder = os.open(paths.STATE_DIR, os.O_RDONLY | os.O_DIRECTORY)

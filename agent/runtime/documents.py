@@ -99,6 +99,10 @@ class _Fitter:
         self.faults: list[str] = []
 
     def fit(self, data: Any, wanted: inspect.Type, path: str, line: int) -> Any:
+        """Record each way in which `data` differs from the wanted type, and return plain data that msgspec can convert.
+
+        `path` and `line` say where the data is in the document. Line 0 means that the line is unknown.
+        """
         match wanted:
             case inspect.Metadata():
                 return self.fit(data, wanted.type, path, line)
@@ -134,6 +138,10 @@ class _Fitter:
         return self.fit(data, options.get(inspect.StrType, next(iter(options.values()))), path, line)
 
     def _struct(self, data: dict[str, Any], wanted: inspect.StructType, path: str, line: int) -> Any:
+        """Fit a mapping to a struct's fields.
+
+        A required field that is only misspelt is not also reported as missing.
+        """
         fields = {field.encode_name: field for field in wanted.fields}
         prefix = f"{path}." if path else ""
         fitted = {}

@@ -104,10 +104,12 @@ def sha256_of(path: Path, *, check_ctime: bool = False) -> str:
 
 
 def known_digests() -> tuple[Digest, ...]:
+    """Return the cache of `sha256_of`, so that another process of the agent need not hash the same files."""
     return tuple(_digests.values())
 
 
 def learn_digests(digests: Iterable[Digest]) -> None:
+    """Add checksums to the cache of `sha256_of`. A full cache is emptied first."""
     for digest in digests:
         if len(_digests) >= _MOST_DIGESTS:
             _digests.clear()

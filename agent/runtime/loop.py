@@ -49,6 +49,7 @@ class Loop(ABC):
         self._thread.join(patience)
 
     def _run(self) -> None:
+        """Run passes until the loop is stopped. An exception does not end the loop, and repeats are seldom logged."""
         quiet_until: dict[type, float] = {}
         while not self._stopped.is_set():
             self._woken.clear()

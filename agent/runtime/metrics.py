@@ -72,10 +72,12 @@ _counter = partial(_metric, CounterMetricFamily)
 
 
 def _version(text: str) -> Samples:
+    """Return the sample of an info metric for this k0s version, or no sample if the text is not a version."""
     return {str(version): 1} if (version := Version.of(text)) else {}
 
 
 def _code(wait: Wait) -> str:
+    """Return the wait's code as a label value. An unknown code becomes "Other", which bounds the number of series."""
     return wait.code if wait.code in list(Code) else "Other"
 
 
@@ -84,6 +86,7 @@ def _holds(upgrade: Upgrade, condition: str) -> bool:
 
 
 def _halt_code(upgrade: Upgrade) -> str:
+    """Return a short label value that says why a Halted Upgrade has halted."""
     run = upgrade.status.run
     # An invalid spec halts the Upgrade without starting a run, so `status.run` may still describe an earlier run.
     if run is None or upgrade.status.invalid:
@@ -105,6 +108,7 @@ class Readings(Collector):
     _last_version: str = ""
 
     def take(self, report: Report, rollbacks: int, expiries: dict[str, float]) -> None:
+        """Store the host loop's latest results for the next scrape, and count the time spent in the previous state."""
         if self.report is None or self.report.status.phase is not report.status.phase:
             now = time.monotonic()
             if self.report:
@@ -163,6 +167,7 @@ class Readings(Collector):
         yield _counter("state_seconds", "Time spent in each state.", spent, "state")
 
     def _upkeep(self, upkeep: Upkeep) -> Iterator[Metric]:
+        """Yield the metrics that show whether the host is due for a reboot, or its certificates for renewal."""
         yield _gauge(
             "reboot_needed", "1 if its operating system asks for a reboot.", bool(upkeep.reboot_needed)
         )
@@ -176,6 +181,10 @@ class Readings(Collector):
 
 
 def _upgrades(snapshot: Cluster) -> Iterator[Metric]:
+    """Yield the metrics of each Upgrade's phase and of what it waits for.
+
+    The `host` label is empty for a wait that names no existing Host.
+    """
     phases: dict[tuple[str, ...], float] = {}
     stalled: dict[str, float] = {}
     overdue: dict[tuple[str, ...], float] = {}
@@ -196,6 +205,7 @@ def _upgrades(snapshot: Cluster) -> Iterator[Metric]:
 
 
 def _upgrade_hosts(snapshot: Cluster) -> Iterator[Metric]:
+    """Yield how many of each Upgrade's hosts are done, and which hosts no run is bringing to the spec."""
     progress: dict[tuple[str, ...], float] = {}
     behind: dict[tuple[str, ...], float] = {}
     for name, upgrade in snapshot.upgrades.items():
@@ -218,6 +228,7 @@ def _upgrade_hosts(snapshot: Cluster) -> Iterator[Metric]:
 
 
 def _outcomes(snapshot: Cluster) -> Iterator[Metric]:
+    """Yield each Upgrade's target version, whether it is Ready or Halted, and the state of its `spec.follow`."""
     upgrades = snapshot.upgrades
     versions = {name: next(iter(_version(each.target)), "") for name, each in upgrades.items()}
     ready = {name: each.observed and _holds(each, "Ready") for name, each in upgrades.items()}
@@ -388,6 +399,7 @@ class _Server(socketserver.ThreadingTCPServer):
             self._context(tls)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
+        """Register a new connection, and drop the oldest if there are too many."""
         with self._lock, contextlib.suppress(OSError):
             self._clients[request] = request.dup()
             # A real scrape is quick, so the oldest client is one that sends slowly. Drop that one: refusing

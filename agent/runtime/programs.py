@@ -46,6 +46,7 @@ class Finished:
 
     @property
     def complaint(self) -> str:
+        """Why the program failed, for an error message: its last lines with secrets masked, or else its exit status."""
         return " ".join(last_lines(self.err or self.out, 10)) or describe_exit(self.status)
 
 
@@ -94,6 +95,10 @@ def _open_to_all(path: str, opened: ExitStack) -> int:
 def run(
     *argv: str, timeout: float, stdin: str = "", scratch: Path | None = None, nobody: bool = False
 ) -> Finished:
+    """Run a program with a clean environment, and return its exit status and the end of its output.
+
+    `scratch` becomes its TMPDIR. With `nobody`, it runs as the user nobody if the agent is root.
+    """
     env = clean_environment() | ({"TMPDIR": str(scratch)} if scratch else {})
     with memory_file() as source, memory_file() as out, memory_file() as err, ExitStack() as opened:
         source.write(stdin.encode())

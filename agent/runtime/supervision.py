@@ -135,6 +135,7 @@ class Supervisor:
         return True
 
     def _lend_address(self, sd_notify: Callable[[str], object], message: str) -> None:
+        """Call libsystemd's sd_notify with NOTIFY_SOCKET set only for that call, so that children do not inherit it."""
         # libsystemd takes the address from the environment only.
         with self._lock:
             os.putenv(_NOTIFY_SOCKET, self._address)

@@ -132,6 +132,7 @@ def parse(text: str, source: str) -> list[Any]:
 
 
 def _written(node: YamlNode) -> Any:
+    """Convert a node to Python data that keeps each key's line, and the spelling of each number and boolean."""
     node = node.target or node
     if isinstance(node.value, dict):
         fields = MappingWithLines()
@@ -197,6 +198,7 @@ class _Builder:
                 yield self._node(event, 0)
 
     def _node(self, event: Any, depth: int) -> YamlNode:
+        """Build the node that begins with this parser event, with all its children."""
         node = YamlNode(event.start_mark.index, event.end_mark.index, line=event.start_mark.line + 1)
         if isinstance(event, events.AliasEvent):
             if not (target := self._anchors.get(event.anchor)):
@@ -215,6 +217,7 @@ class _Builder:
         return node
 
     def _count(self, node: YamlNode, depth: int) -> None:
+        """Add the node to the file's totals, and raise if the file is too large or too deep with aliases expanded."""
         self._values += node.values
         self._characters += node.characters
         if depth + node.height > MAX_DEPTH:
@@ -253,6 +256,7 @@ class _Builder:
             node.value = [child.value for child in node.children]
 
     def _mapping(self, node: YamlNode) -> None:
+        """Fill in a mapping from its children. Duplicate keys are refused, and `<<` adds only the keys not yet set."""
         parents: list[YamlNode] = []
         for key, child in node.entries():
             self._check_key(key)

@@ -51,6 +51,8 @@ _NOT_NEEDED = (sources.ROLES, sources.ROLE_BINDINGS, sources.HISTORY, sources.AT
 
 
 class Connection:
+    """A client for the cluster that a command is about, which fails over to the other controllers' API servers."""
+
     def __init__(self, kubeconfig: Path, *more: Path, context: str = "") -> None:
         self.kubeconfig = kubeconfig
         # --context may name another cluster, so do not fail over to the API servers that this host has saved.
@@ -103,9 +105,11 @@ class Connection:
         return current
 
     def lease(self) -> Lease:
+        """Return the coordinator's Lease, or an empty one if it does not exist."""
         return self.client.get(LEASE, LEASE_NAME, NAMESPACE) or Lease()
 
     def slots(self) -> tuple[Slot, ...]:
+        """Return the slots that are held. A slot is the coordinator's permission for one host to be down."""
         return read_ledger(self.lease()).slots
 
     def _list(self, kind: Kind[T], namespace: str = "") -> list[T]:
@@ -122,6 +126,7 @@ class Connection:
 
 @contextlib.contextmanager
 def connect(args: argparse.Namespace) -> Iterator[Connection]:
+    """Open the cluster that --kubeconfig and --context choose, and reword its refusals for the user."""
     files = find_kubeconfigs(args.kubeconfig)
     cluster, kubeconfig = Connection(*files, context=getattr(args, "context", "")), ":".join(map(str, files))
     if not (args.kubeconfig or os.environ.get("KUBECONFIG")) and files == [_admin_kubeconfig()]:
@@ -154,6 +159,7 @@ def find_kubeconfigs(given: Path | None) -> list[Path]:
 
 
 def _admin_kubeconfig() -> Path | None:
+    """Return the path of k0s's admin.conf on this machine, or None if k0s is not found here."""
     with contextlib.suppress(AgentError, OSError):
         return find_install().admin_kubeconfig
     return None
@@ -220,11 +226,15 @@ def phase_of(upgrade: Upgrade) -> Phase:
 
 
 def message_of(upgrade: Upgrade) -> str:
+    """Return the Upgrade's status message, unless that message is about an earlier spec."""
     return upgrade.status.message if upgrade.observed else "no coordinator has picked this spec up yet"
 
 
 def survey(cluster: Connection, workloads: bool = True) -> tuple[Cluster, dict[str, str]]:
-    """Build the coordinator's snapshot once, with GET requests alone. Also return why each missing part is missing."""
+    """Read the cluster once into the snapshot from which the coordinator decides, with GET requests alone.
+
+    Also return why each unreadable part could not be read. Without `workloads`, pods and their like are not read.
+    """
     left_out: sources.Sources = _NOT_NEEDED if workloads else _NOT_NEEDED + sources.WORKLOADS
     # The Hosts and Upgrades are essential, so a failure to read them is raised.
     hosts, upgrades = cluster.hosts(), cluster.upgrades()

@@ -24,7 +24,7 @@ from agent.cli.cluster.access import (
     retry_on_conflict,
     warn_if_no_coordinator,
 )
-from agent.cli.cluster.follow import follow, whole
+from agent.cli.cluster.follow import follow, upgrade_json
 from agent.cli.cluster.freezes import warn_of_freezes
 from agent.cli.cluster.judgement import run_is_due
 from agent.cli.cluster.requester import asker, confirm_runs
@@ -40,8 +40,9 @@ Change = tuple[str, Callable[[UpgradeSpec], Upgrade]]
 
 
 def apply(args: argparse.Namespace) -> int:
+    """Run `agentctl apply`: write a file's Freezes and then its Upgrades, and follow the runs."""
     upgrades, wanted = load_manifests(args.file)
-    changes = [(each.name, partial(_replaced, each)) for each in upgrades]
+    changes = [(each.name, partial(_ignoring_stored, each)) for each in upgrades]
     if len(upgrades) == 1:
         set_scope(current_scope()._replace(upgrade=upgrades[0].name))
     with connect(args) as cluster:
@@ -62,7 +63,8 @@ def apply(args: argparse.Namespace) -> int:
     return 0
 
 
-def _replaced(wanted: Upgrade, _: UpgradeSpec) -> Upgrade:
+def _ignoring_stored(wanted: Upgrade, _: UpgradeSpec) -> Upgrade:
+    """Return the file's Upgrade whatever spec is stored, since `apply` replaces a spec and does not edit it."""
     return wanted
 
 
@@ -80,6 +82,7 @@ def _freed(cluster: Connection, wanted: Sequence[Freeze]) -> list[Upgrade]:
 
 
 def _write_freeze(cluster: Connection, wanted: Freeze, as_json: bool) -> Freeze:
+    """Create or update a Freeze from a manifest, record who changed its spec, and print what was done."""
     before = cluster.client.get(FREEZE, wanted.name)
     body = freeze_manifest(wanted)
     if before is None or before.spec != wanted.spec:
@@ -98,6 +101,7 @@ def _write_freeze(cluster: Connection, wanted: Freeze, as_json: bool) -> Freeze:
 def _dry_run(
     cluster: Connection, upgrades: Sequence[Upgrade], wanted: Sequence[Freeze], as_json: bool
 ) -> int:
+    """Print a forecast for the file's Upgrades or, if it has only Freezes, what those would hold."""
     from agent.cli.cluster.forecast import dry_run
 
     if upgrades:
@@ -128,6 +132,7 @@ def write_and_follow(cluster: Connection, changes: Sequence[Change], args: argpa
 
 
 def write_change(cluster: Connection, change: Change, args: argparse.Namespace) -> Written:
+    """Create or update one Upgrade, and warn if it keeps a choice of hosts that the command did not make."""
     before, after = retry_on_conflict(partial(_write, cluster, *change, args))
     if args.command != "apply" and args.hosts is None and after.spec.hosts:
         chosen = some(after.spec.hosts.names or ()) or "a selector"
@@ -141,12 +146,13 @@ def write_change(cluster: Connection, change: Change, args: argparse.Namespace) 
 
 
 def follow_written(cluster: Connection, written: Sequence[Written], args: argparse.Namespace) -> int:
+    """Follow the runs of the Upgrades just written. If one stays Halted, say why and fail without following any."""
     upgrades = [each.upgrade for each in written]
     if not (halted := [each.upgrade for each in written if each.halted]):
         return follow_unless_no_wait(cluster, upgrades, args)
     for each in halted:
         note(*still_halted(each))
-    _leave(cluster, upgrades, args.json)
+    _end_without_following(cluster, upgrades, args.json)
     return FAILED
 
 
@@ -161,18 +167,23 @@ def follow_unless_no_wait(cluster: Connection, written: Sequence[Upgrade], args:
     warn_of_freezes(cluster, [each.name for each in written])
     if not args.no_wait:
         return follow(cluster, written, args.json)
-    _leave(cluster, written, args.json)
+    _end_without_following(cluster, written, args.json)
     return 0
 
 
-def _leave(cluster: Connection, written: Sequence[Upgrade], as_json: bool) -> None:
+def _end_without_following(cluster: Connection, written: Sequence[Upgrade], as_json: bool) -> None:
+    """Warn if no coordinator is there to act on the written Upgrades, and print them if JSON was asked for."""
     warn_if_no_coordinator(cluster)
     if as_json:
-        say_objects([whole(each) for each in written])
+        say_objects([upgrade_json(each) for each in written])
 
 
 def changed(cluster: Connection, changes: Sequence[Change]) -> list[Upgrade]:
-    """Return the Upgrades that these changes would create or modify, in their new form."""
+    """Return the Upgrades that these changes would create or modify, in their new form.
+
+    An Upgrade whose last applied manifest has an empty key under `spec.hosts` counts too, since the write unblocks
+    it.
+    """
     stored = {each.name: each for each in cluster.upgrades()}
     pairs = ((stored.get(name, Upgrade()), change) for name, change in changes)
     return [
@@ -185,6 +196,10 @@ def changed(cluster: Connection, changes: Sequence[Change]) -> list[Upgrade]:
 def _write(
     cluster: Connection, name: str, change: Callable[[UpgradeSpec], Upgrade], args: argparse.Namespace
 ) -> tuple[Upgrade | None, Upgrade]:
+    """Apply `change` to the stored Upgrade with a compare-and-swap, and return the Upgrade before and after.
+
+    If there is no such Upgrade, it is created, and the first value is None.
+    """
     before = cluster.client.get(UPGRADE, name)
     wanted = change(before.spec if before else UpgradeSpec())
     if before is None:
@@ -207,11 +222,13 @@ def _write(
 
 
 def create(cluster: Connection, wanted: Upgrade, args: argparse.Namespace) -> Upgrade:
+    """Create the Upgrade, with an annotation that records who did so."""
     signed = {"metadata": {"name": wanted.name, "annotations": {EDITOR_ANNOTATION: asker(cluster.client)}}}
     return cluster.client.create(UPGRADE, merged(_body(wanted.spec, args, wanted.metadata), signed))
 
 
 def _body(spec: UpgradeSpec, args: argparse.Namespace, *layers: Metadata) -> Json:
+    """Return the JSON to write: the spec's non-default fields, those set by flags, and the labels and annotations."""
     return merged(_written_part(spec, *layers), {"spec": _flagged(spec, args)})
 
 

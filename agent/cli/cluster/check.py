@@ -84,6 +84,7 @@ FORECAST_CODES = {
 
 
 def check(args: argparse.Namespace) -> int:
+    """Run `agentctl check --cluster`. It fails if a check fails, or if one that was due could not be made."""
     patience = length_of(args.timeout or "10m", "--timeout")
     if args.version is not None:
         refuse_bad_flags(args)
@@ -104,7 +105,10 @@ def check(args: argparse.Namespace) -> int:
 
 
 def _upgrade_to_check(cluster: Connection, args: argparse.Namespace) -> Upgrade | None:
-    """Return the Upgrade as `agentctl upgrade` would leave it. Without --version, it is the one that is due, if any."""
+    """Return the Upgrade as `agentctl upgrade` would leave it, or without --version the one that is due.
+
+    None means that no upgrade is due, and a plain restart is then checked.
+    """
     if args.version is not None:
         return wish_of(cluster, args).for_a_forecast()
     stored = upgrade_meant(cluster, args.name, any_version=True)
@@ -134,11 +138,13 @@ def _report(
 
 
 def _forecast_of_restart(cluster: Connection) -> Forecast:
+    """Forecast a restart of k0s on every host, which is what is checked when no upgrade is due."""
     restart = Upgrade(Metadata("restart"), UpgradeSpec(restart=RestartSpec(f"{now():%Y-%m-%dT%H:%M:%SZ}")))
     return forecasts_for(cluster, [restart], partial(without_upgrade, restart.name))[0]
 
 
 def _forecast_entries(forecast: Forecast) -> Iterator[Entry]:
+    """Turn the forecast of `--dry-run` into findings: its blockers, what was unreadable, and its other lines."""
     plan, label = forecast.plan, ""
     for each in plan.blockers:
         yield Entry(Group.RUN, each.code, Verdict.FAIL, wait_text(each), each.remedy or None)
@@ -155,6 +161,7 @@ def _forecast_entries(forecast: Forecast) -> Iterator[Entry]:
 
 
 def _warning_codes(forecast: Forecast) -> set[str]:
+    """Return the codes of the forecast's lines that are reported as Warn. The other lines count as Pass."""
     plan = forecast.plan
     interrupted, unread = any(each.interrupted for each in plan.pods), forecast.unread.keys() - {"metrics"}
     applies = {
@@ -170,6 +177,7 @@ def _warning_codes(forecast: Forecast) -> set[str]:
 
 
 def _host_entries(cluster: Connection, forecast: Forecast, patience: timedelta) -> list[Entry]:
+    """Collect the preflight findings of each host that the run would change, asking its agent where needed."""
     entries, steps = [], {}
     for host in cluster.hosts():
         step = forecast.steps.get(host.name)
@@ -181,7 +189,7 @@ def _host_entries(cluster: Connection, forecast: Forecast, patience: timedelta) 
                 steps[host.name] = step
     if steps:
         note(f"Checking {some(steps)}, for up to {spoken(patience.total_seconds())}...")
-    entries += _Asking(cluster, steps, patience).answers(forecast.upgrade.spec.max_downloads)
+    entries += _CheckRequests(cluster, steps, patience).answers(forecast.upgrade.spec.max_downloads)
     if forecast.plan.hops:
         finding = "system images and bundles were not fetched, since they would stay on the hosts"
         remedy = "A run fetches them before its first restart. To have that done now, set `paused: true`."
@@ -207,6 +215,7 @@ def _known_without_asking(host: Host, step: Step) -> Iterator[Entry]:
 
 
 def _is_staged(host: Host, given: Step, wanted: Step) -> bool:
+    """Whether the host has already downloaded and checked, for its `given` step, what the `wanted` step needs."""
     same = all(
         getattr(given, part) == getattr(wanted, part) for part in ("version", "binary", "spares", "config")
     )
@@ -224,7 +233,7 @@ def _unknown(host: str, code: str, finding: str, remedy: str) -> Entry:
     return Entry(Group.HOSTS, code, Verdict.UNKNOWN, finding, remedy, host)
 
 
-class _Asking:
+class _CheckRequests:
     """Puts a request in each Host's spec, collects the answers, and takes every request back."""
 
     def __init__(self, cluster: Connection, steps: dict[str, Step], patience: timedelta) -> None:
@@ -234,6 +243,7 @@ class _Asking:
         self._asked: set[str] = set()
 
     def answers(self, most_at_once: int | None) -> list[Entry]:
+        """Ask the hosts, at most `most_at_once` at a time, and return their findings. A silent host gives Unknown."""
         entries: list[Entry] = []
         until = server_time(self._cluster.client) + self._patience + _CLOCK_SLACK
         deadline = time.monotonic() + self._patience.total_seconds()
@@ -268,6 +278,7 @@ class _Asking:
             )
 
     def _collect(self, found: list[Entry]) -> None:
+        """Add to `found` the findings of each host that has answered or gone, and remove that host's request."""
         hosts = {host.name: host for host in self._cluster.hosts()}
         for name in self._awaited:
             host = hosts.get(name)
@@ -298,6 +309,7 @@ class _Asking:
 
     @contextmanager
     def _taking_requests_back(self) -> Iterator[None]:
+        """Remove the unanswered requests from the Hosts when the block ends, even if a signal ends it."""
         # A closed terminal or a cancelled CI job must clean up as Ctrl-C does.
         handlers = {
             each: signal.signal(each, signal.default_int_handler) for each in (signal.SIGTERM, signal.SIGHUP)

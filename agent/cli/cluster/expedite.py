@@ -30,7 +30,10 @@ PATIENCE = 120.0
 
 
 def expedite(cluster: Connection, upgrade: Upgrade, release: str | None, now: bool) -> Upgrade:
-    """Make the request, and return the Upgrade with the coordinator's answer. Raise an error if it refuses."""
+    """Ask the coordinator to install `release` without its usual delay or, with `now`, outside the windows.
+
+    Return the Upgrade with the coordinator's answer, or raise an error if the coordinator refuses.
+    """
     at, generation = server_time(cluster.client), upgrade.metadata.generation
     wanted = Expedite(secrets.token_hex(6), at, asker(cluster.client), generation, release, now)
     request = retry_on_conflict(partial(_store, cluster, upgrade, wanted))
@@ -46,6 +49,7 @@ def expedite(cluster: Connection, upgrade: Upgrade, release: str | None, now: bo
 
 
 def _store(cluster: Connection, upgrade: Upgrade, wanted: Expedite) -> Expedite:
+    """Put the request in the Upgrade's annotation, and return it. If an equal request is waiting, return that one."""
     current = cluster.read_again(upgrade)
     if (earlier := unanswered_expedite(current, wanted.at)) is None:
         _annotate(cluster, current, msgspec.json.encode(wanted).decode())
@@ -75,6 +79,7 @@ def _until_answered(cluster: Connection, upgrade: Upgrade, request: Expedite) ->
 
 
 def _remove(cluster: Connection, upgrade: Upgrade, request: Expedite) -> None:
+    """Remove the request's annotation, unless another request has replaced it."""
     current = cluster.read_again(upgrade)
     if request.id in current.metadata.annotations.get(EXPEDITE_ANNOTATION, ""):
         _annotate(cluster, current, None)

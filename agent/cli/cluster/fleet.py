@@ -100,7 +100,11 @@ def _contexts(args: argparse.Namespace) -> list[str]:
 def _confirmed(
     args: argparse.Namespace, contexts: list[str], effects: Callable[[Connection], list[str]]
 ) -> dict[str, Outcome]:
-    """Ask for confirmation. Return the failures of the clusters that were not shown, which must be left alone."""
+    """Show which hosts would restart in each cluster, and ask the user to confirm.
+
+    Return the failures of the clusters that could not be read. The user has not seen their effects, so they must be
+    left alone.
+    """
     found = dict(_in_each(args, contexts, lambda cluster: Outcome(" ".join(effects(cluster)), {})))
     if any(each.ok and each.line for each in found.values()):
         rows = ((each, found[each].line or "no host restarts") for each in contexts)
@@ -126,6 +130,7 @@ def _in_each(
 def _in_one(
     args: argparse.Namespace, scope: Scope, context: str, act: Callable[[Connection], Outcome]
 ) -> Outcome:
+    """Act on the cluster of one context. An error becomes a failed Outcome, so that the other clusters go on."""
     set_scope(scope._replace(context=context, one_of_many=True))
     try:
         with connect(argparse.Namespace(kubeconfig=args.kubeconfig, context=context)) as cluster:
@@ -136,9 +141,10 @@ def _in_one(
 
 
 def fleet(args: argparse.Namespace) -> int:
+    """Run `agentctl status --all-contexts`, which prints one row for each cluster of the kubeconfig."""
     contexts, files = _contexts(args), find_kubeconfigs(args.kubeconfig)
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        found = list(pool.map(partial(_glance, files, current_scope()), contexts))
+        found = list(pool.map(partial(_summarise, files, current_scope()), contexts))
     unread, ok = [each.context for each in found if each.error], all(each.ok for each in found)
     if args.json:
         say_json({"ok": ok, "unreachable": unread, "clusters": found})
@@ -155,7 +161,8 @@ def _say(found: list[ClusterSummary], unread: list[str]) -> None:
     say(*(f"{each.context}: {each.remedy}" for each in found if each.remedy))
 
 
-def _glance(files: list[Path], scope: Scope, context: str) -> ClusterSummary:
+def _summarise(files: list[Path], scope: Scope, context: str) -> ClusterSummary:
+    """Read the cluster of one context, and return its health and versions, or why it cannot be read."""
     for_cluster = partial(completed, scope=scope._replace(context=context))
     remedy = for_cluster("See `agentctl status --cluster`.")
     try:
@@ -189,6 +196,7 @@ def _cells(each: ClusterSummary) -> tuple[str, ...]:
 
 
 def _tally(counts: dict[str, int]) -> str:
+    """List versions with the number of hosts that run each. If there is only one version, give no count."""
     return some(
         counts if len(counts) == 1 else (f"{name} ({count})" for name, count in sorted(counts.items()))
     )

@@ -26,7 +26,7 @@ from agent.cli.cluster.judgement import (
     UpgradeState,
     is_valid,
     run_is_due,
-    standing_of,
+    upgrade_state,
     with_stale_marked_unknown,
 )
 from agent.cli.cluster.progress import Progress, progress, time_left
@@ -53,17 +53,21 @@ FIRST_PATIENCE = 10 * 60.0
 
 @dataclass(frozen=True)
 class RunView:
+    """One reading of an Upgrade, the Hosts and the coordinator's Lease."""
+
     upgrade: Upgrade
     hosts: list[Host]
     lease: Lease
 
     @property
     def slots(self) -> list[Slot]:
+        """The slots (permissions for a host to be down) that are held for this Upgrade."""
         return [slot for slot in read_ledger(self.lease).slots if slot.upgrade == self.upgrade.name]
 
     @property
-    def standing(self) -> UpgradeState:
-        return standing_of(self.upgrade, self.hosts, coordinator_problem(self.lease))
+    def state(self) -> UpgradeState:
+        """The Upgrade's state as agentctl reports it, which allows for a status that is out of date."""
+        return upgrade_state(self.upgrade, self.hosts, coordinator_problem(self.lease))
 
     @property
     def in_flight(self) -> list[str]:
@@ -73,12 +77,13 @@ class RunView:
 
 
 def watch(args: argparse.Namespace) -> int:
+    """Run `agentctl watch`: follow the runs in progress, or report how the last run ended."""
     with connect(args) as cluster:
         hosts, upgrades = _first_look(cluster, args.upgrade)
         if not upgrades:
             raise AgentError("there is no Upgrade to watch", "Start one with `agentctl upgrade VERSION`.")
         current = _current(upgrades)
-        for other in (standing_of(each, hosts) for each in upgrades if each not in current):
+        for other in (upgrade_state(each, hosts) for each in upgrades if each not in current):
             if not other.ready:
                 note(f"warning: Upgrade {other.upgrade.name} is {other.title}, and is not watched.")
         return _attach(cluster, current, args.json)
@@ -108,13 +113,14 @@ def _current(upgrades: Sequence[Upgrade]) -> list[Upgrade]:
 
     If all have ended, return the one that changed last.
     """
-    phases = {each.name: standing_of(each, ()).phase for each in upgrades}
+    phases = {each.name: upgrade_state(each, ()).phase for each in upgrades}
     going = [each for each in upgrades if phases[each.name] not in (Phase.COMPLETE, Phase.HALTED)]
     going.sort(key=lambda each: each.status.run is None or each.status.run.ended is not None)
     return going or [max(upgrades, key=_last_change)]
 
 
 def _last_change(upgrade: Upgrade) -> float:
+    """Return when the Upgrade last started a run, ended one or failed, as a Unix time. 0 means never."""
     run = upgrade.status.run
     # An Upgrade whose spec was refused has no run, so only its Failed condition says when it ended.
     failed = (c for c in upgrade.status.conditions if (c.type, c.status) == ("Failed", "True"))
@@ -127,26 +133,31 @@ def follow(
     written: Sequence[Upgrade],
     as_json: bool,
     after_run: int = 0,
-    back: str | None = None,
+    rollback_of: str | None = None,
 ) -> int:
     """Follow the Upgrades that a command has just written, and return the exit status.
 
-    Runs numbered `after_run` or lower are ignored. If a rollback was requested, `back` is the host's name or
+    Runs numbered `after_run` or lower are ignored. If a rollback was requested, `rollback_of` is the host's name or
     ALL_HOSTS. A completed rollback then counts as success, although it leaves the Upgrade Halted.
     """
     views = _to_their_ends(cluster, written, as_json, after_run, attached=False)
-    return 0 if all(_succeeded(view, back) for view in views) else FAILED
+    return 0 if all(_succeeded(view, rollback_of) for view in views) else FAILED
 
 
 def _attach(cluster: Connection, upgrades: Sequence[Upgrade], as_json: bool) -> int:
     """Follow each Upgrade until it is Complete or Halted, even through pauses and edits. Return the exit status."""
     views = _to_their_ends(cluster, upgrades, as_json, after_run=0, attached=True)
-    return 0 if all(view.standing.ready for view in views) else FAILED
+    return 0 if all(view.state.ready for view in views) else FAILED
 
 
 def _to_their_ends(
     cluster: Connection, upgrades: Sequence[Upgrade], as_json: bool, after_run: int, attached: bool
 ) -> list[RunView]:
+    """Show the progress and then the result of each Upgrade in turn, and return the last reading of each.
+
+    `attached` is set for `agentctl watch`, which goes on through pauses and edits. Runs numbered `after_run` or
+    lower are ignored.
+    """
     ends = []
     for upgrade in upgrades:
         with about_upgrade(upgrade.name):
@@ -158,21 +169,24 @@ def _to_their_ends(
             (note if as_json else say)(*result_lines(view))
         ends.append(view)
     if as_json:
-        say_objects([json_about(view.upgrade.name, whole(view.upgrade)) for view in ends])
+        say_objects([json_about(view.upgrade.name, upgrade_json(view.upgrade)) for view in ends])
     return ends
 
 
-def _succeeded(view: RunView, back: str | None) -> bool:
+def _succeeded(view: RunView, rollback_of: str | None) -> bool:
+    """Whether the command that followed this run should exit with status 0.
+
+    `rollback_of` is the host, or ALL_HOSTS, whose rollback was asked for, and that rollback must have completed.
+    Otherwise the Upgrade must be Ready, paused, or only waiting until a new release is due.
+    """
     run = view.upgrade.status.run
-    if back:
+    if rollback_of:
         meant = run is not None and (
-            bool(run.back_to or run.config_undo) if back == ALL_HOSTS else run.hosts == (back,)
+            bool(run.back_to or run.config_undo) if rollback_of == ALL_HOSTS else run.hosts == (rollback_of,)
         )
         return run is not None and meant and (run.rollback, run.result) == (True, "Complete")
-    standing = view.standing
-    return standing.ready or (
-        standing.attended and (standing.phase is Phase.PAUSED or _soaking(view.upgrade))
-    )
+    state = view.state
+    return state.ready or (state.attended and (state.phase is Phase.PAUSED or _soaking(view.upgrade)))
 
 
 def _may_wait_for_days(view: RunView) -> bool:
@@ -187,7 +201,7 @@ def _may_wait_for_days(view: RunView) -> bool:
 
 
 def _soaking(upgrade: Upgrade) -> bool:
-    """Return whether the Upgrade is only waiting for the proof or the soak of a new release, which may take days."""
+    """Whether the Upgrade only waits for a new release to be old enough, or to be proven by another cluster."""
     found, codes = upgrade.status.follow, [wait.code for wait in upgrade.status.waits]
     awaited = found and not found.unusable and (found.due or (found.proof and found.proof.withheld))
     return bool(awaited) and codes == [Code.NOT_YET]
@@ -206,7 +220,8 @@ def _as_written(upgrade: Upgrade) -> str:
     return inputs_hash(checked(upgrade.spec)) if is_valid(upgrade) else ""
 
 
-def whole(upgrade: Upgrade) -> Json:
+def upgrade_json(upgrade: Upgrade) -> Json:
+    """Return the complete Upgrade as JSON data, with its apiVersion and kind."""
     return {"apiVersion": API_VERSION, "kind": UPGRADE.name, **to_json(upgrade)}
 
 
@@ -230,12 +245,13 @@ def result_lines(view: RunView) -> list[str]:
     """Return the lines to print when following ends: the result, any warnings, and what to do next."""
     warnings = (f"warning: {warning}" for warning in view.upgrade.status.warnings)
     # The k0sctl advice goes first, because scripts read the last line as the result.
-    return [*_k0sctl_advice(view), view.standing.sentence, *warnings, *_next_steps(view)]
+    return [*_k0sctl_advice(view), view.state.sentence, *warnings, *_next_steps(view)]
 
 
 def _k0sctl_advice(view: RunView) -> list[str]:
+    """After a successful run, list the edits to k0sctl.yaml that keep k0sctl's next apply in line with it."""
     status = view.upgrade.status
-    if not (view.standing.ready and status.run):
+    if not (view.state.ready and status.run):
         return []
     changed = set(status.run.covered) - {*status.skipped, *status.absent}
     changes = [f"  - {change}" for change in k0sctl_changes(asked_for(view.upgrade), view.hosts, changed)]
@@ -243,6 +259,7 @@ def _k0sctl_advice(view: RunView) -> list[str]:
 
 
 def _next_steps(view: RunView) -> Iterator[str]:
+    """Yield advice for the user if following has ended while the Upgrade is not Ready."""
     upgrade, status = view.upgrade, view.upgrade.status
     if status.phase is Phase.HALTED:
         yield from failure_lines(upgrade, view.hosts)
@@ -256,11 +273,11 @@ def _next_steps(view: RunView) -> Iterator[str]:
         yield from dict.fromkeys(remedies or ["See `agentctl why`."])
     elif status.phase is Phase.PENDING:
         yield from (wait.remedy for wait in status.waits)
-    elif not view.standing.ready:
+    elif not view.state.ready:
         yield "See `agentctl why`."
 
 
-def _rows_tell(status: UpgradeStatus, rows: Sequence[HostRow]) -> bool:
+def _repeats_a_row(status: UpgradeStatus, rows: Sequence[HostRow]) -> bool:
     """Return whether the Upgrade's message only describes a host that has its own row in the output.
 
     Such a message is not shown, and it may lag behind the row.
@@ -294,6 +311,11 @@ class _Follower:
             time.sleep(min(max(POLL, 2 * (time.monotonic() - started)), 10 * POLL))
 
     def _look(self) -> RunView | None:
+        """Read the Upgrade, the Hosts and the Lease, or return None while the API is down.
+
+        Raise an error if the Upgrade was deleted. An edit by someone else is an error too, except for `agentctl
+        watch`.
+        """
         name = self._written.name
         try:
             upgrade = self._cluster.client.get(UPGRADE, name)
@@ -303,7 +325,7 @@ class _Follower:
             hosts, lease = self._cluster.hosts(), self._cluster.lease()
             hosts = with_stale_marked_unknown(self._cluster, hosts, lease)
         except AgentError as error:
-            self._lost(error)
+            self._note_outage(error)
             return None
         if self._began.pop("away", None) is not None:
             self._told.discard("away")
@@ -319,7 +341,8 @@ class _Follower:
             self._shown.tell(f"Upgrade {name} has been changed")
         return RunView(upgrade, hosts, lease)
 
-    def _lost(self, error: AgentError) -> None:
+    def _note_outage(self, error: AgentError) -> None:
+        """Tell the user once that the API cannot be read, and raise an error if that has lasted too long."""
         # No coordinator can act while the API is down, so restart the timers that wait for one.
         self._began.pop("unseen", None)
         self._began.pop("no coordinator", None)
@@ -331,9 +354,10 @@ class _Follower:
         self._once("away", f"waiting for the API, which a controller's restart can take away: {error.cause}")
 
     def _ended(self, view: RunView) -> bool:
+        """Show the run's progress, and return whether there is nothing more to follow."""
         upgrade, status = view.upgrade, view.upgrade.status
         seen = status_describes_run(upgrade, self._inputs, self._after_run)
-        self._mind_the_coordinator(view, seen)
+        self._check_coordinator(view, seen)
         if not seen:
             return False
         self._show(view)
@@ -349,7 +373,11 @@ class _Follower:
             return True
         return not view.in_flight or self._lasted("halted", True) >= SETTLING
 
-    def _mind_the_coordinator(self, view: RunView, seen: bool) -> None:
+    def _check_coordinator(self, view: RunView, seen: bool) -> None:
+        """Warn, and later give up, if no coordinator picks the Upgrade up or the coordinator has gone.
+
+        `seen` says whether the status describes the run that is followed.
+        """
         problem = coordinator_problem(view.lease)
         unseen = self._lasted("unseen", not seen)
         detail = f": {problem}" if problem else ""
@@ -365,6 +393,7 @@ class _Follower:
             self._once("no coordinator", f"{problem}. {START_AN_AGENT}")
 
     def _show(self, view: RunView) -> None:
+        """Display the headline and a row for each host of the run, and mention each overdue wait once."""
         upgrade, status = view.upgrade, view.upgrade.status
         rows: list[HostRow] = []
         done, left = "", None
@@ -373,11 +402,11 @@ class _Follower:
             selected = set(run.hosts)
             rows = host_rows([host for host in view.hosts if host.name in selected], [upgrade], view.slots)
             done = f" {status.progress}".rstrip()
-            left = time_left(upgrade, view.hosts, now()) if view.standing.attended else None
+            left = time_left(upgrade, view.hosts, now()) if view.state.attended else None
             if run.path or run.rollback:
                 self._once(f"route {run.id}", f"run {run.id}: {route_of(run)}")
-        said = "" if _rows_tell(status, rows) else f": {view.standing.message}"
-        self._shown.show(f"{upgrade.name}: {view.standing.title}{done}{said}", rows, left)
+        said = "" if _repeats_a_row(status, rows) else f": {view.state.message}"
+        self._shown.show(f"{upgrade.name}: {view.state.title}{done}{said}", rows, left)
         for wait in status.waits:
             if wait.overdue(now()):
                 self._once(f"{wait.code} {wait.host} {wait.since}", f"overdue: {wait.reason}. {wait.remedy}")
@@ -390,9 +419,7 @@ class _Follower:
         return time.monotonic() - self._began.setdefault(condition, time.monotonic())
 
     def _once(self, key: str, text: str) -> None:
+        """Print the text, unless a notice with this key has been printed already."""
         if key not in self._told:
             self._told.add(key)
             self._shown.tell(text)
-
-
-# `agentctl watch`: follows the run in progress, or reports how the last run ended.

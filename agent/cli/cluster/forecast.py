@@ -93,6 +93,10 @@ def forecasts_for(
     wanted: Sequence[Upgrade],
     prepared: Callable[[Cluster], Cluster] = lambda snapshot: snapshot,
 ) -> list[Forecast]:
+    """Read the cluster once, and predict what the run of each wanted Upgrade would do.
+
+    `prepared` applies the command's other changes to the snapshot first.
+    """
     snapshot, unread = _whole_view(cluster, wanted)
     snapshot = prepared(snapshot)
     files = _own_config(cluster) if any(each.spec.config for each in wanted) else {}
@@ -118,6 +122,11 @@ def in_brief(forecast: Forecast) -> str:
 def _forecast(
     cluster: Connection, upgrade: Upgrade, snapshot: Cluster, unread: dict[str, str], files: Configs
 ) -> Forecast:
+    """Predict one Upgrade's run by playing the coordinator's own logic on the snapshot.
+
+    Its gates and its release list are read from this machine. `unread` says which parts of the cluster could not be
+    read, and `files` has the k0s.yaml of this machine, if that applies.
+    """
     gates = read_gates(cluster.client, upgrade.spec.gates)
     readings = tuple(GateReading(gate, (), gates[gate.name]) for gate in upgrade.spec.gates)
     listings = listing_for(upgrade.spec.follow) if upgrade.spec.follow else {}
@@ -154,6 +163,7 @@ def forecast_json(forecast: Forecast) -> Json:
 
 
 def forecast_rows(forecast: Forecast) -> Iterator[Row]:
+    """Yield the labelled lines that `--dry-run` prints for one Upgrade. A row with no text is not printed."""
     plan, name, spec = forecast.plan, forecast.upgrade.name, forecast.upgrade.spec
     yield "Upgrade", f"{name} to {spec.version}" if spec.version else name
     yield from _under("Blocked", _blocked(forecast))
@@ -207,6 +217,7 @@ def wait_text(wait: Wait) -> str:
 
 
 def _blocked(forecast: Forecast) -> list[str]:
+    """Say where the run would stop and why, or that this is unknown because the cluster was not fully read."""
     plan, made = forecast.plan, forecast.plan.blocked_after
     if not plan.blockers:
         lacking = [part for part in forecast.unread if part != "metrics"]
@@ -225,6 +236,7 @@ def _config(plan: Preview) -> list[str]:
 
 
 def _pods(forecast: Forecast) -> list[str]:
+    """List what the drains would do with each pod, in one line for each reason. Risky cases come first, in full."""
     plan = forecast.plan
     if lacking := [part for part in _FOR_DRAINS[:2] if part in forecast.unread]:
         return [f"unknown, since {some(lacking)} could not be read"]
@@ -238,6 +250,7 @@ def _pods(forecast: Forecast) -> list[str]:
 
 
 def _order(plan: Preview) -> list[str]:
+    """List the hosts in the order of their restarts, with a line for each release if the run installs several."""
     if len(plan.hops) < 2:
         return [", ".join(plan.order) or "no host would restart"]
     stretches = groupby(plan.restarts, key=lambda restart: restart.version)
@@ -245,6 +258,7 @@ def _order(plan: Preview) -> list[str]:
 
 
 def _budgets(forecast: Forecast) -> list[str]:
+    """Name the PodDisruptionBudgets that would block a drain."""
     if lacking := [part for part in _FOR_DRAINS if part in forecast.unread]:
         return [f"unknown, since {some(lacking)} could not be read"]
     return [
@@ -254,6 +268,7 @@ def _budgets(forecast: Forecast) -> list[str]:
 
 
 def _apis(removed: list[DeprecatedApi] | None, servers_read: int) -> list[str]:
+    """Name the APIs in use that the new version removes. `removed` is None if the minor version does not rise."""
     if removed is None:
         return ["none is removed: the control plane keeps its minor version"]
     if not servers_read:
@@ -266,6 +281,7 @@ def _apis(removed: list[DeprecatedApi] | None, servers_read: int) -> list[str]:
 
 
 def _no_return(plan: Preview) -> list[str]:
+    """Name the controller restarts that migrate etcd, after which only a restore from backup can go back."""
     return [
         f"once {each.host} starts {each.version}: etcd goes from {each.etcd_from} to {each.etcd_to} in the "
         "official build, and going back is then a restore from the backup"
@@ -284,6 +300,7 @@ def _downtime(plan: Preview) -> str:
 
 
 def _duration(plan: Preview) -> str:
+    """Estimate how long the run would take: the minimum that its fixed waits set, and the pace of past runs."""
     count = f"{len(plan.restarts)} restart{'' if len(plan.restarts) == 1 else 's'}"
     least = (
         f"at least {spoken(plan.least_seconds)}, for probation and system pods; "
@@ -323,6 +340,7 @@ def listing_for(follow: Follow) -> dict[str, Listing]:
 
 
 def _proof_for(follow: Follow | None) -> dict[str, ProofReading]:
+    """Fetch from this machine the releases that the cluster in `follow.provenBy` has proven, keyed by its URL."""
     if follow is None or (url := follow.proven_by) is None:
         return {}
     found = read_proof(lambda url: read_proven(url, load_config(None)), url)

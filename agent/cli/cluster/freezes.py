@@ -39,10 +39,12 @@ def in_force(freezes: Iterable[Freeze], upgrade: str | None = None) -> list[Free
 
 
 def is_pause(freeze: Freeze) -> bool:
+    """Whether `agentctl pause` created the Freeze, so that `agentctl resume` may delete it."""
     return freeze.metadata.labels.get(PAUSE_LABEL) == "true"
 
 
 def what_it_holds(freeze: Freeze) -> str:
+    """Return a sentence that says which Upgrades the Freeze keeps from restarting hosts."""
     names, start = freeze.spec.upgrades, freeze.spec.start
     held = f"Upgrade {some(names)}" if names else "every Upgrade"
     if start and start > now():
@@ -59,6 +61,7 @@ def how_to_end(freeze: Freeze) -> str:
 
 
 def freeze_rows(freezes: Iterable[Freeze] | None) -> list[Row]:
+    """Return the labelled lines that describe the Freezes. None means that the user may not list them."""
     if freezes is None:
         return [("Freeze", "unknown, since this user may not list Freezes")]
     rows: list[Row] = []

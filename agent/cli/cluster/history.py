@@ -29,6 +29,7 @@ _TURN_HEADER = ("FROM", "TO", "STARTED (UTC)", "TOOK", "RESULT", "MESSAGE")
 
 
 def history(args: argparse.Namespace) -> int:
+    """Run `agentctl history`: list the stored runs, together with those that the Upgrades and Hosts report now."""
     with connect(args) as cluster:
         hosts, upgrades = cluster.hosts(), cluster.upgrades()
         found = joined(_stored(cluster), upgrades, hosts, now())
@@ -92,6 +93,7 @@ def _lines(found: History, upgrades: dict[str, Upgrade]) -> Iterator[str]:
 
 
 def _run_cells(entry: HistoryEntry, upgrade: Upgrade | None) -> tuple[str, ...]:
+    """Return a run's table row. A run that has not ended shows its Upgrade's present phase and message."""
     run = entry.run
     result, message = (
         (phase_of(upgrade), message_of(upgrade)) if upgrade and not run.result else (run.result, run.message)
@@ -106,6 +108,7 @@ def _run_cells(entry: HistoryEntry, upgrade: Upgrade | None) -> tuple[str, ...]:
 
 
 def _details(entry: HistoryEntry) -> Iterator[str]:
+    """Yield the lines under a run's row: who asked for the run and why, and a row for each host's restart."""
     run = entry.run
     said = {"asked by": run.asked_by, "since": run.due, "from": some(run.previous)}
     if line := ", ".join(f"{word} {text}" for word, text in said.items() if text):
@@ -116,6 +119,7 @@ def _details(entry: HistoryEntry) -> Iterator[str]:
 
 
 def local_history(args: argparse.Namespace) -> int:
+    """Run `agentctl history --local`: list this host's restarts and rollbacks from its journal, with no API."""
     if args.kubeconfig or args.context:
         raise BadInput("--local reads only this host's journal, so it takes no --kubeconfig or --context")
     turns = [

@@ -93,6 +93,7 @@ def host_rows(hosts: Sequence[Host], upgrades: Sequence[Upgrade], slots: Sequenc
 
 
 def _row(host: Host, coordinators_wait: Wait | None, slot: int | None) -> HostRow:
+    """Build a host's row from its Host, the coordinator's wait for it, and the id of its slot if it may be down."""
     seen, step = host.status, host.spec.step
     code, message = _code_and_message(host, coordinators_wait, has_slot=slot is not None)
     message = for_upgrade(step.upgrade if step else None, message)
@@ -132,6 +133,7 @@ def _preflight_warnings(seen: HostStatus) -> tuple[str, ...]:
 
 
 def _on_probation(left: float) -> str:
+    """Describe the rest of a host's probation, the time for which its new k0s must stay healthy."""
     return (
         f"healthy, with {spoken(left)} of probation left" if left >= 1 else "healthy, and probation is ending"
     )
@@ -167,6 +169,7 @@ def _code_and_message(host: Host, coordinators_wait: Wait | None, has_slot: bool
 
 
 def _reported_by_host(seen: HostStatus, has_slot: bool) -> tuple[str, str]:
+    """Return the wait code and message from the host's own status. A wait left from an earlier state is dropped."""
     if seen.wait is None:
         # An idle host's message only repeats its version.
         return "", (seen.message if seen.phase is not State.IDLE else "") or seen.problem
@@ -193,6 +196,7 @@ def _makes_directories(host: Host) -> bool:
 
 
 def _trouble(seen: HostStatus, has_slot: bool) -> str:
+    """Say what is wrong with the host, worded to follow its name, or return "" if nothing is."""
     if seen.state in (State.UNKNOWN, *TROUBLED_STATES):
         return f"is {seen.state}"
     if seen.state is State.NO_AGENT:

@@ -69,8 +69,11 @@ class UpgradeState:
         return "has drift" if self.upgrade.status.drift else None
 
 
-def standing_of(upgrade: Upgrade, hosts: Sequence[Host], no_coordinator: str | None = None) -> UpgradeState:
-    """Judge one Upgrade. `no_coordinator` is the reason why there is no coordinator, if there is none."""
+def upgrade_state(upgrade: Upgrade, hosts: Sequence[Host], no_coordinator: str | None = None) -> UpgradeState:
+    """Return the state to report for an Upgrade, without trusting a stored status that may be out of date.
+
+    `no_coordinator` is the reason why there is no coordinator, if there is none.
+    """
     status, phase = upgrade.status, phase_of(upgrade)
     if upgrade.metadata.deletion_timestamp:
         return UpgradeState(upgrade, phase, "it is being deleted, and a finalizer holds it")
@@ -87,8 +90,8 @@ def standing_of(upgrade: Upgrade, hosts: Sequence[Host], no_coordinator: str | N
     ready = phase is Phase.COMPLETE and ("Ready", "True") in ((c.type, c.status) for c in status.conditions)
     # A Host can be Unknown while the Upgrade still says Ready, because the Upgrade's status is written a
     # moment later.
-    ours = set(status.run.covered if status.run else ()) - {*status.skipped, *status.absent}
-    if ready and (unknown := [host.name for host in hosts if host.name in ours and host.status.unknown]):
+    run_hosts = set(status.run.covered if status.run else ()) - {*status.skipped, *status.absent}
+    if ready and (unknown := [host.name for host in hosts if host.name in run_hosts and host.status.unknown]):
         ready, message = False, f"its run completed, but nothing is known of {some(unknown)} now"
     return UpgradeState(upgrade, phase, message, ready, status.waits, attended=True)
 
@@ -127,6 +130,7 @@ class Judgement:
 
     @property
     def troubles(self) -> list[str]:
+        """Everything that is wrong in the cluster, as short phrases. Empty if all is well."""
         return [
             *(["there is no coordinator"] if self.no_coordinator else []),
             *([] if self.rows else ["no host is known"]),
@@ -136,26 +140,30 @@ class Judgement:
 
 
 def judge(hosts: Sequence[Host], upgrades: Sequence[Upgrade], lease: Lease) -> Judgement:
+    """Work out the state to report for each Upgrade and host, from objects that have been read."""
     no_coordinator, slots = coordinator_problem(lease), read_ledger(lease).slots
     rows = host_rows(hosts, upgrades, slots)
     if no_coordinator:
         # Without a coordinator, nothing marks a silent host as Unknown, so a report of health cannot be trusted.
         rows = [replace(row, healthy=None) if row.healthy else row for row in rows]
-    standings = [standing_of(upgrade, hosts, no_coordinator) for upgrade in upgrades]
+    states = [upgrade_state(upgrade, hosts, no_coordinator) for upgrade in upgrades]
     return Judgement(
-        None if no_coordinator else lease.spec.holder_identity, no_coordinator, standings, hosts, rows, slots
+        None if no_coordinator else lease.spec.holder_identity, no_coordinator, states, hosts, rows, slots
     )
 
 
 def judged(cluster: Connection, name: str | None = None) -> Judgement:
-    """Read the cluster and judge its state, covering every Upgrade or only the named one."""
+    """Read the cluster and judge its state, covering every Upgrade or only the named one.
+
+    A live coordinator is given a few seconds to pick up a change that was made just before the command.
+    """
     for pauses in range(_PAUSES + 1):
         hosts, upgrades, lease = cluster.hosts(), cluster.upgrades(name), cluster.lease()
         no_coordinator = coordinator_problem(lease)
         if (
             pauses == _PAUSES
             or no_coordinator
-            or all(standing_of(each, hosts, no_coordinator).attended for each in upgrades)
+            or all(upgrade_state(each, hosts, no_coordinator).attended for each in upgrades)
         ):
             break
         time.sleep(_PAUSE)

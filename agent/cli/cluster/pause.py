@@ -73,6 +73,7 @@ def _until(text: str | None) -> datetime | None:
 
 
 def length_of(text: str, flag: str) -> timedelta:
+    """Parse the duration that a flag gives, to whole seconds, and refuse one that is shorter than a second."""
     if seconds(enforce(formats.LIFETIME, text, flag)) < 1:
         raise BadInput(f"{flag} must be at least 1s")
     return timedelta(seconds=round(seconds(text)))
@@ -129,6 +130,7 @@ class _Resumption:
 
     @classmethod
     def of(cls, cluster: Connection, name: str | None) -> "_Resumption":
+        """Work out which Freezes `resume` would delete for the named Upgrade or, with no name, for the cluster."""
         stored = freezes.stored_freezes(cluster)
         pauses = _pauses_meant(freezes.not_ended(filter(freezes.is_pause, stored)), name)
         upgrades = _upgrades_meant(cluster, name, must_exist=not pauses)
@@ -138,9 +140,11 @@ class _Resumption:
         return cls(name, pauses, remaining, upgrades)
 
     def freed(self) -> list[Upgrade]:
+        """Return the Upgrades that the pauses to be deleted are holding now."""
         return [each for each in self.upgrades if freezes.in_force(self.pauses, each.name)]
 
     def going_on(self) -> list[Upgrade]:
+        """Return the freed Upgrades that have a run to go on with, and so may restart hosts."""
         return list(filter(has_active_or_due_run, self.freed()))
 
 
@@ -153,7 +157,7 @@ def _resume(cluster: Connection, found: _Resumption) -> tuple[Json, list[str]]:
     warn_if_no_coordinator(cluster)
     result = {"request": "resume", "upgrade": found.name, "deleted": deleted}
     still = {"stillInForce": list(map(freezes.freeze_json, found.remaining)), "message": message}
-    return result | still, [message, *_holds(found.remaining, found.upgrades)]
+    return result | still, [message, *_remaining_holds(found.remaining, found.upgrades)]
 
 
 def _upgrades_meant(cluster: Connection, name: str | None, must_exist: bool) -> list[Upgrade]:
@@ -182,14 +186,16 @@ def _pauses_meant(pauses: Sequence[Freeze], upgrade: str | None) -> list[Freeze]
 
 
 def _refuse_if_held(remaining: Sequence[Freeze], upgrades: Sequence[Upgrade]) -> None:
+    """Raise an error if there is no pause to end but something else holds an Upgrade, so that `resume` fails."""
     paused = (
         f"Upgrade {each.name}: {message_of(each)}" for each in upgrades if phase_of(each) is Phase.PAUSED
     )
-    if holds := _holds(remaining, upgrades) or list(paused):
+    if holds := _remaining_holds(remaining, upgrades) or list(paused):
         raise AgentError("there is no such pause to end, and something else holds", "\n".join(holds))
 
 
-def _holds(remaining: Sequence[Freeze], upgrades: Sequence[Upgrade]) -> list[str]:
+def _remaining_holds(remaining: Sequence[Freeze], upgrades: Sequence[Upgrade]) -> list[str]:
+    """Describe what still keeps hosts from restarting after `resume`: other Freezes, and `spec.paused`."""
     lines = []
     for freeze in remaining:
         lines.append(f"Still in force: {freeze.described}")
@@ -208,5 +214,6 @@ def _delete(cluster: Connection, pauses: Sequence[Freeze]) -> None:
 
 
 def _record(cluster: Connection, request: str, subjects: Sequence[Upgrade | Freeze], message: str) -> None:
+    """Create an Event for the request on each of these objects."""
     for subject in subjects:
         record(cluster.client, subject, request, message)

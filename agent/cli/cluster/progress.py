@@ -32,6 +32,8 @@ _STYLES: dict[str, str] = {
 
 
 class Lines:
+    """Shows progress as timestamped lines, for output that is not a terminal."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._headline = ""
@@ -165,6 +167,10 @@ class _Turns(NamedTuple):
 
 
 def _turns(upgrade: Upgrade, run: Run, hosts: Sequence[Host], current: datetime) -> _Turns:
+    """Return the probation of the run's past and remaining restarts, for an estimate of the time that is left.
+
+    A turn is one host's restart, and its probation is the time for which the new k0s must then stay healthy.
+    """
     spec, status = checked(upgrade.spec), upgrade.status
     selected, unfinished = set(run.hosts) - {*status.skipped, *status.absent}, set(status.behind)
     behind, done, ends, workers = [], [], [], 0
@@ -186,12 +192,17 @@ def _turns(upgrade: Upgrade, run: Run, hosts: Sequence[Host], current: datetime)
 
 
 def _turn_ended(host: Host, run: Run) -> datetime | None:
+    """Return when the host finished its restart in this run, or None if it has not."""
     order = host.spec.order
     return order.at if order.closed and order.at and run.ready and order.at >= run.ready else None
 
 
 def _probations(spec: UpgradeSpec, hosts: Sequence[Host], budget: int, canary: bool) -> list[float]:
-    """Return the probation of each turn in seconds, in order. Workers that go down together count as one turn."""
+    """Return how many seconds k0s must stay healthy after each of these hosts' restarts, in order.
+
+    `budget` workers go down together, and count once. With `canary`, the first worker goes alone, and is watched at
+    least as long as a controller.
+    """
     trial, later = seconds(spec.probation), seconds(spec.workers.probation)
     workers = sum(not host.spec.controller for host in hosts)
     first = [max(trial, later)] if canary and workers else []

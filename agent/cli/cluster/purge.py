@@ -61,6 +61,7 @@ def purge_command(args: argparse.Namespace) -> int:
 
 
 def _refuse_if_in_use(client: Client, force: bool) -> None:
+    """Raise an error while a host may be restarting, unless `force` is set, or while a coordinator is running."""
     if not force and (holders := slot_holders(client)):
         raise AgentError(
             f"a slot is held by {some(holders)}, where k0s may be restarting",
@@ -119,6 +120,7 @@ def _lease_spec(client: Client) -> LeaseSpec:
 
 
 def purge(client: Client) -> Purged:
+    """Undo the agent's changes to Nodes and to kured, and delete its objects, with the CRDs and the namespace last."""
     nodes = client.list(kinds.NODE)
     for node in nodes:
         with ignoring(404):
@@ -126,7 +128,7 @@ def purge(client: Client) -> Purged:
     daemon_sets = tuple(client.list(kinds.DAEMON_SET))
     for write in kured_writes(Cluster(datetime.now(UTC), Lease(), daemon_sets=daemon_sets), wanted=False):
         client.patch(write.kind, write.name, write.body, write.namespace)
-    kept = _remove_bridge(client, nodes)
+    kept = _remove_worker_configs(client, nodes)
     for kind in (kinds.ROLE_BINDING, kinds.ROLE, kinds.LEASE, kinds.CONFIG_MAP):
         _delete_all(client, kind, NAMESPACE, labelSelector=_OURS)
     _delete_all(client, kinds.EVENT, "default", fieldSelector=f"involvedObject.apiVersion={API_VERSION}")
@@ -142,6 +144,7 @@ def purge(client: Client) -> Purged:
 
 
 def _clean(client: Client, node: Node | None) -> None:
+    """Remove the agent's labels, annotations, taint and cordon from the Node, reading it again after a conflict."""
     while node and (change := node_cleaning(node)):
         with ignoring(409):
             client.patch(kinds.NODE, node.name, change)
@@ -179,10 +182,10 @@ def needed_configs(ours: list[ConfigMap], nodes: list[Node]) -> tuple[str, ...]:
     )
 
 
-def _remove_bridge(client: Client, nodes: list[Node]) -> tuple[str, ...]:
-    """Delete the worker config that the agent created, except what kubelets still need.
+def _remove_worker_configs(client: Client, nodes: list[Node]) -> tuple[str, ...]:
+    """Delete the worker ConfigMaps that the agent created, and return the names of those that kubelets still need.
 
-    Return the names of the rest.
+    The Role that lets kubelets read them is deleted only when none is left.
     """
     ours = client.list(kinds.CONFIG_MAP, system.NAMESPACE, labels=_OURS_ALONE)
     needed = needed_configs(ours, nodes)

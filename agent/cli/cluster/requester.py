@@ -42,6 +42,7 @@ class _Review(Object):
 
 
 def will_ask(args: argparse.Namespace) -> bool:
+    """Whether the command asks for confirmation: it runs on a terminal, and --yes was not given."""
     return not args.yes and sys.stdin.isatty()
 
 
@@ -69,6 +70,7 @@ def effects_of(cluster: Connection, upgrades: Sequence[Upgrade]) -> list[str]:
 
 
 def _effects(upgrade: Upgrade, snapshot: Cluster) -> Iterator[str]:
+    """Yield a sentence that says which hosts the Upgrade would disrupt, and how, if it would disrupt any."""
     spec = upgrade.spec
     if spec.paused or not (work := _work(spec)):
         return

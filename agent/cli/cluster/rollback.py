@@ -26,6 +26,7 @@ _WITHOUT_AN_UPGRADE = "To go back without one, run `agentctl upgrade` with the v
 
 
 def roll_back_all(args: argparse.Namespace) -> int:
+    """Run `agentctl rollback --all`: ask for every host to return to its version and config before the upgrade."""
     with connect(args) as cluster:
         snapshot, unread = survey(cluster, workloads=False)
         candidates = [
@@ -43,7 +44,9 @@ def roll_back_all(args: argparse.Namespace) -> int:
             raise AgentError(refusal)
         _confirm(cluster, args, versions, snapshot, _config_lines(goal, config) if config else [])
         parts = (versions and "every host back to its last good version", config and "the config change back")
-        return _ask(cluster, args, upgrade, ALL_HOSTS, ", and ".join(each for each in parts if each))
+        return _request_and_follow(
+            cluster, args, upgrade, ALL_HOSTS, ", and ".join(each for each in parts if each)
+        )
 
 
 def _refuse_if_config_unread(goal: Goal, snapshot: Cluster, unread: dict[str, str]) -> None:
@@ -55,6 +58,7 @@ def _refuse_if_config_unread(goal: Goal, snapshot: Cluster, unread: dict[str, st
 
 
 def _config_lines(goal: Goal, undo: ConfigUndo) -> list[str]:
+    """Describe, for the confirmation prompt, what undoing the Upgrade's config change would do."""
     series = open_series(goal.last_run)
     profiles = series.old_profiles if series else {}
     changed = [name for name, values in profiles.items() if own_values(values)]
@@ -67,6 +71,7 @@ def _config_lines(goal: Goal, undo: ConfigUndo) -> list[str]:
 
 
 def roll_back_host(args: argparse.Namespace) -> int:
+    """Run `agentctl rollback HOST`: ask for one host to return to the version that it ran before the upgrade."""
     with connect(args) as cluster:
         snapshot, _ = survey(cluster, workloads=False)
         member = snapshot.members[named(list(snapshot.hosts.values()), args.host, "Host").name]
@@ -79,7 +84,7 @@ def roll_back_host(args: argparse.Namespace) -> int:
         if refusal := rollback_refusal(upgrade, member.name, snapshot):
             raise AgentError(refusal)
         _confirm(cluster, args, {member.name: version}, snapshot)
-        return _ask(cluster, args, upgrade, member.name, f"{member.name} back to {version}")
+        return _request_and_follow(cluster, args, upgrade, member.name, f"{member.name} back to {version}")
 
 
 def _with_a_version(upgrades: list[Upgrade]) -> list[Upgrade]:
@@ -108,6 +113,7 @@ def _refuse_unless_settled(member: Member) -> None:
 
 
 def _host_is_not_ahead(args: argparse.Namespace, member: Member, upgrades: list[Upgrade]) -> int:
+    """Handle `rollback HOST` for a host that has no upgrade to undo, and warn if a run has yet to upgrade it."""
     _refuse_unless_settled(member)
     for upgrade in upgrades:
         if steer.unfinished(upgrade) and member.name in upgrade.status.behind:
@@ -146,6 +152,7 @@ def _confirm(
     snapshot: Cluster,
     config: Sequence[str] = (),
 ) -> None:
+    """On a terminal, show the version to which each host would return, and ask the user to confirm."""
     if not will_ask(args):
         return
     hosts = defaultdict(list)
@@ -163,10 +170,16 @@ def _confirm(
     )
 
 
-def _ask(cluster: Connection, args: argparse.Namespace, upgrade: Upgrade, host: str, what: str) -> int:
+def _request_and_follow(
+    cluster: Connection, args: argparse.Namespace, upgrade: Upgrade, host: str, what: str
+) -> int:
+    """Store the request to roll back `host`, which may be ALL_HOSTS, and follow the run unless --no-wait is given.
+
+    `what` describes the rollback in the message.
+    """
     stored = steer.request(cluster, upgrade, rollback=host)
     effect = f"will be followed by one that takes {what}."
     if args.no_wait:
         return steer.done(cluster, args, upgrade, effect, **({} if host == ALL_HOSTS else {"host": host}))
     steer.announce(cluster, args, upgrade, effect)
-    return follow(cluster, [stored], args.json, after_run=requests_for(upgrade).run, back=host)
+    return follow(cluster, [stored], args.json, after_run=requests_for(upgrade).run, rollback_of=host)

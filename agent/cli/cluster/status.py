@@ -38,6 +38,7 @@ _UNATTENDED_REMEDY = "See the log of the coordinator's agent, which `agentctl st
 
 
 def overview(args: argparse.Namespace) -> int:
+    """Run `agentctl status --cluster`, which exits with a failure if anything is wrong."""
     with connect(args) as cluster:
         found = judged(cluster)
     wrong, rows = found.troubles, found.rows
@@ -61,8 +62,8 @@ def overview(args: argparse.Namespace) -> int:
         remedy = found.no_coordinator and START_AN_AGENT
         say(*labelled([("Coordinator", found.coordinator or found.no_coordinator), ("  remedy", remedy)]))
         say(*labelled([("Agents", _agents(rows))]))
-        for standing in found.upgrades:
-            say(*(for_upgrade(standing.upgrade.name, line) for line in _upgrade_lines(standing)))
+        for state in found.upgrades:
+            say(*(for_upgrade(state.upgrade.name, line) for line in _upgrade_lines(state)))
         header = ("HOST", "ROLE", "VERSION", "TARGET", "STATE", "HEALTHY", "KEPT", "MESSAGE")
         say("", *table([header, *map(_host_cells, rows)]))
         say(*(f"warning: {row.name}: {each}" for row in rows for each in row.warnings), colour="yellow")
@@ -76,12 +77,13 @@ def _agents(rows: list[HostRow]) -> str:
     return "; ".join([common[0][0], *others]) if common else ""
 
 
-def _upgrade_json(standing: UpgradeState) -> dict[str, object]:
-    upgrade = standing.upgrade
+def _upgrade_json(state: UpgradeState) -> dict[str, object]:
+    """Return an Upgrade's status for `-o json`, with the phase, message and readiness as agentctl judges them."""
+    upgrade = state.upgrade
     # Override stored Ready and Complete conditions that say True when agentctl judges the Upgrade not ready.
     conditions = [
-        replace(each, status="False", reason="Unknown", message=standing.message)
-        if each.type in ("Ready", "Complete") and each.status == "True" and not standing.ready
+        replace(each, status="False", reason="Unknown", message=state.message)
+        if each.type in ("Ready", "Complete") and each.status == "True" and not state.ready
         else each
         for each in upgrade.status.conditions
     ]
@@ -90,24 +92,25 @@ def _upgrade_json(standing: UpgradeState) -> dict[str, object]:
         "target": upgrade.target,
         **msgspec.to_builtins(upgrade.status),
         "conditions": conditions,
-        "phase": standing.phase,
-        "message": standing.message,
-        "ready": standing.ready,
+        "phase": state.phase,
+        "message": state.message,
+        "ready": state.ready,
     }
 
 
-def _upgrade_lines(standing: UpgradeState) -> list[str]:
-    upgrade, status = standing.upgrade, standing.upgrade.status
+def _upgrade_lines(state: UpgradeState) -> list[str]:
+    """Return the labelled lines that `agentctl status --cluster` prints for one Upgrade."""
+    upgrade, status = state.upgrade, state.upgrade.status
     target = f" to {upgrade.target}" if upgrade.target else ""
     progress = f", {status.progress} hosts done" if status.progress else ""
     run = status.run if upgrade.observed else None
     # A Pending Upgrade's status may still hold the previous run, which is not shown.
-    run = None if run and run.ended and standing.phase is Phase.PENDING else run
+    run = None if run and run.ended and state.phase is Phase.PENDING else run
     found = status.follow
     return labelled(
         [
-            ("Upgrade", f"{upgrade.name}{target}: {standing.title}{progress}"),
-            ("", standing.message),
+            ("Upgrade", f"{upgrade.name}{target}: {state.title}{progress}"),
+            ("", state.message),
             ("  stops", ", ".join(run.path) if run else ""),
             ("  rollback", f"{some(run.hosts)} {route_of(run)}" if run and run.rollback else ""),
             ("  behind", some(status.behind)),
@@ -124,6 +127,7 @@ def _upgrade_lines(standing: UpgradeState) -> list[str]:
 
 
 def _follows(upgrade: Upgrade) -> str:
+    """Say which minor version and release list the Upgrade follows, or return "" if it follows none."""
     follow, found = upgrade.spec.follow, upgrade.status.follow
     if follow is None:
         return ""
@@ -132,6 +136,7 @@ def _follows(upgrade: Upgrade) -> str:
 
 
 def _proof(following: Following | None) -> str:
+    """Say how current the releases read from `follow.provenBy`, another cluster, are. Return "" if it is not set."""
     if following is None or (proof := following.proof) is None:
         return ""
     if proof.problem:
@@ -194,9 +199,9 @@ def _say_upgrades(found: Judgement, waiting: Sequence[UpgradeState]) -> None:
         say(*(f"warning: {upgrade.name}: {text}" for text in warnings))
 
 
-def _needs_a_person(standing: UpgradeState) -> bool:
+def _needs_a_person(state: UpgradeState) -> bool:
     """Return whether no coordinator is handling the Upgrade, or it is no longer Ready and no run will fix that."""
-    return not standing.attended or (standing.phase is Phase.COMPLETE and not standing.ready)
+    return not state.attended or (state.phase is Phase.COMPLETE and not state.ready)
 
 
 def after_a_halt(upgrade: Upgrade) -> str:
@@ -225,19 +230,19 @@ def after_a_halt(upgrade: Upgrade) -> str:
     )
 
 
-def _explanation_json(standing: UpgradeState) -> dict[str, object]:
+def _explanation_json(state: UpgradeState) -> dict[str, object]:
     return {
-        "name": standing.upgrade.name,
-        "phase": standing.phase,
-        "ready": standing.ready,
-        "message": standing.message,
-        "remedy": after_a_halt(standing.upgrade) if standing.phase is Phase.HALTED else "",
-        "waits": standing.waits,
+        "name": state.upgrade.name,
+        "phase": state.phase,
+        "ready": state.ready,
+        "message": state.message,
+        "remedy": after_a_halt(state.upgrade) if state.phase is Phase.HALTED else "",
+        "waits": state.waits,
     }
 
 
-def _explanation_lines(standing: UpgradeState, hosts: Sequence[Host]) -> list[str]:
-    lines = [standing.sentence]
-    if standing.phase is Phase.HALTED:
-        lines += [*failure_lines(standing.upgrade, hosts), after_a_halt(standing.upgrade)]
-    return lines + labelled(row for wait in standing.waits for row in wait_rows(wait, now()))
+def _explanation_lines(state: UpgradeState, hosts: Sequence[Host]) -> list[str]:
+    lines = [state.sentence]
+    if state.phase is Phase.HALTED:
+        lines += [*failure_lines(state.upgrade, hosts), after_a_halt(state.upgrade)]
+    return lines + labelled(row for wait in state.waits for row in wait_rows(wait, now()))

@@ -34,7 +34,7 @@ from agent.cli.cluster.access import (
 )
 from agent.cli.cluster.follow import follow
 from agent.cli.cluster.freezes import warn_of_freezes
-from agent.cli.cluster.judgement import standing_of
+from agent.cli.cluster.judgement import upgrade_state
 from agent.cli.cluster.requester import asker, confirm_runs, record
 from agent.cli.output import answer, confirm, current_scope, note, now, set_scope, suggested
 from agent.rollout.cluster.snapshot import Cluster
@@ -54,9 +54,10 @@ def abort(args: argparse.Namespace) -> int:
 
 
 def retry(args: argparse.Namespace) -> int:
+    """Run `agentctl retry`: ask for a new run of an Upgrade whose run has ended, preferring one that is not Ready."""
     with connect(args) as cluster:
         ended = [each for each in cluster.upgrades(args.upgrade) if each.status.run and not unfinished(each)]
-        unmet = [each for each in ended if not standing_of(each, ()).ready or each.status.drift]
+        unmet = [each for each in ended if not upgrade_state(each, ()).ready or each.status.drift]
         upgrade = only_candidate(unmet or ended, args.upgrade, "has ended")
         # This raises if the spec is invalid, which no retry could fix.
         spec = checked_upgrade(upgrade)
@@ -74,6 +75,7 @@ def retry(args: argparse.Namespace) -> int:
 
 
 def skip(args: argparse.Namespace) -> int:
+    """Run `agentctl skip`: let the run go on without a host. Fail if the run still cannot finish without it."""
     with connect(args) as cluster:
         host = named(cluster.hosts(), args.host, "Host").name
         upgrade = _under_way(
@@ -101,6 +103,7 @@ def _still_held(cluster: Connection, upgrade: Upgrade, host: str) -> str | None:
 
 
 def release(args: argparse.Namespace) -> int:
+    """Run `agentctl release`: take back a dead host's slot, its permission to be down, so that others can restart."""
     with connect(args) as cluster:
         host = named(cluster.hosts(), args.host, "Host").name
         slot = _slot_of(cluster, host, args.upgrade)
@@ -134,6 +137,7 @@ def release(args: argparse.Namespace) -> int:
 
 
 def _slot_of(cluster: Connection, host: str, upgrade: str | None) -> Slot:
+    """Return the host's slot (its permission to be down), or raise an error that names the hosts that hold one."""
     slots = [slot for slot in cluster.slots() if upgrade in (None, slot.upgrade)]
     for slot in slots:
         if slot.host == host:
@@ -148,6 +152,7 @@ def unfinished(upgrade: Upgrade) -> bool:
 
 
 def _inputs(upgrade: Upgrade) -> str:
+    """Hash the spec fields whose change starts a run. Return "" for an invalid spec."""
     try:
         return inputs_hash(asked_for(upgrade))
     except BadInput:
@@ -162,6 +167,7 @@ def has_active_or_due_run(upgrade: Upgrade) -> bool:
 
 
 def _under_way(cluster: Connection, name: str | None, remedy: str = _LOOK) -> Upgrade:
+    """Return the one Upgrade that has an active or due run, among all Upgrades or of this name."""
     steerable = [each for each in cluster.upgrades(name) if has_active_or_due_run(each)]
     return only_candidate(steerable, name, "is under way", remedy)
 
@@ -169,7 +175,8 @@ def _under_way(cluster: Connection, name: str | None, remedy: str = _LOOK) -> Up
 def only_candidate(candidates: list[Upgrade], name: str | None, state: str, remedy: str = _LOOK) -> Upgrade:
     """Return the only candidate, or raise an error if there are none or several.
 
-    The commands that later messages suggest will name the returned Upgrade.
+    `state` completes the words "a run that" in the error. The commands that later messages suggest will name the
+    returned Upgrade.
     """
     if len(candidates) > 1:
         names = ", ".join(f"{each.name} ({phase_of(each)})" for each in candidates)

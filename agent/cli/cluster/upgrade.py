@@ -74,6 +74,7 @@ class Wish:
 
     @property
     def wanted(self) -> Upgrade:
+        """The Upgrade as the command would leave it."""
         return (
             self.change[1](self.stored.spec)
             if self.change
@@ -81,7 +82,7 @@ class Wish:
         )
 
     def for_a_forecast(self) -> Upgrade:
-        """Return the wanted Upgrade, with the request that the command would make."""
+        """Return the wanted Upgrade for a dry run, with the annotation that would ask to start its run sooner."""
         wanted = self.wanted
         if not (self.release or self.now):
             return wanted
@@ -125,6 +126,10 @@ def refuse_bad_flags(args: argparse.Namespace) -> None:
 
 
 def wish_of(cluster: Connection, args: argparse.Namespace) -> Wish:
+    """Work out what `agentctl upgrade` must do in this cluster: edit the Upgrade's spec, or only ask to start sooner.
+
+    An Upgrade that follows a release list chooses its own version, so its spec is never edited.
+    """
     hosts, stored = cluster.hosts(), upgrade_meant(cluster, args.name, any_version=args.now)
     if stored.spec.follow:
         if flags := [name for name in _EDITING if getattr(args, name, None) not in (None, False)]:
@@ -166,6 +171,7 @@ def upgrade_meant(cluster: Connection, name: str | None, any_version: bool) -> U
 
 
 def _newest_release(abbreviated: str, hosts: Sequence[Host]) -> str:
+    """Expand a version such as 1.34 to k0s's newest such release. Refuse it if that would downgrade a host."""
     in_full = "Write the version in full, such as v1.34.3+k0s.0."
     try:
         listed = _official_versions()
@@ -204,6 +210,7 @@ def _refuse_if_in_git(cluster: Connection, name: str, version: str) -> None:
 
 
 def _effects(cluster: Connection, wish: Wish) -> list[str]:
+    """Return the sentences for the confirmation prompt, which say which hosts the command would restart."""
     if wish.change is None:
         spec = replace(wish.stored.spec, follow=None, version=wish.release or wish.stored.spec.version)
         effects = effects_of(cluster, [Upgrade(wish.stored.metadata, spec)])
@@ -213,6 +220,7 @@ def _effects(cluster: Connection, wish: Wish) -> list[str]:
 
 
 def _carry_out(cluster: Connection, wish: Wish, args: argparse.Namespace) -> Written:
+    """Write the edit of the spec, if any, and then ask the coordinator to start sooner, if the command says so."""
     written = write_change(cluster, wish.change, args) if wish.change else None
     if written and (written.halted or not wish.now):
         return written
@@ -242,6 +250,7 @@ def _on_every_context(args: argparse.Namespace) -> int:
 
 
 def _start(args: argparse.Namespace, cluster: Connection) -> Outcome:
+    """Start the upgrade in one cluster of `--all-contexts`, without following its run."""
     written = _carry_out(cluster, wish_of(cluster, args), args)
     stored = written.upgrade
     if written.halted:
@@ -264,6 +273,10 @@ def _forecast_in_brief(args: argparse.Namespace, cluster: Connection) -> Outcome
 def _upgraded(
     name: str, version: str, args: argparse.Namespace, hosts: Sequence[Host], before: UpgradeSpec
 ) -> Upgrade:
+    """Return the Upgrade with the new version and the command's flags applied to its stored spec, `before`.
+
+    Refuse if that would drop custom binaries or bundles, unless no host has anything to download.
+    """
     if before.follow:
         raise AgentError(f"Upgrade {name} was changed meanwhile, and follows a list now", "Run this again.")
     spec = checked(with_flags(before, version, args))
@@ -332,7 +345,7 @@ def with_scope(spec: UpgradeSpec, args: argparse.Namespace) -> UpgradeSpec:
 
 
 def restart_or_reboot(args: argparse.Namespace) -> int:
-    """Create a new Upgrade, which inherits nothing from an earlier Upgrade of the same name."""
+    """Run `agentctl restart` or `reboot`, with a new Upgrade that inherits nothing from an earlier one of its name."""
     enforce(NAME, args.name, "--name")
     draft = _one_off(args, now())
     with connect(args) as cluster:
@@ -348,6 +361,7 @@ def restart_or_reboot(args: argparse.Namespace) -> int:
 
 
 def _one_off(args: argparse.Namespace, at: datetime) -> Upgrade:
+    """Return an Upgrade that restarts k0s, or reboots, on each selected host that last did so before `at`."""
     after = f"{at:%Y-%m-%dT%H:%M:%SZ}"
     spec = (
         UpgradeSpec(reboot=RebootSpec(after))
@@ -370,6 +384,7 @@ def _next_second(cluster: Connection) -> datetime:
 
 
 def without_upgrade(name: str, snapshot: Cluster) -> Cluster:
+    """Return the snapshot without the named Upgrade, to forecast a command that would replace that Upgrade."""
     others = {key: each for key, each in snapshot.upgrades.items() if key != name}
     return dataclasses.replace(snapshot, upgrades=others)
 
@@ -377,12 +392,12 @@ def without_upgrade(name: str, snapshot: Cluster) -> Cluster:
 def _replaceable(cluster: Connection, name: str) -> Upgrade | None:
     """Return the existing Upgrade with this name, or None.
 
-    Raise an error if replacing it would remove a standing policy or drop an unfinished run.
+    Raise an error if replacing it would drop an unfinished run, or a setting that outlasts runs, such as a version.
     """
     stored = cluster.client.get(UPGRADE, name)
     if stored is None:
         return None
-    if policy := _standing_fields(stored.spec):
+    if policy := _lasting_fields(stored.spec):
         raise AgentError(
             f"Upgrade {name} holds a standing policy ({', '.join(policy)}), which this command would remove",
             "Give this command an Upgrade of its own, with --name NAME.",
@@ -395,7 +410,7 @@ def _replaceable(cluster: Connection, name: str) -> Upgrade | None:
     return stored
 
 
-def _standing_fields(spec: UpgradeSpec) -> list[str]:
+def _lasting_fields(spec: UpgradeSpec) -> list[str]:
     """Return the names of the spec's fields that stay in effect after a run has ended."""
     values = {
         "version": spec.version,

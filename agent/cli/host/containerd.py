@@ -75,6 +75,7 @@ def _propose(source: Path, write: bool) -> Proposal | None:
 
 
 def _converted(source: Path, text: str) -> str:
+    """Convert a containerd drop-in to config version 3, or raise an error if a person has to do that."""
     if "\ufffd" in text:
         raise AgentError(f"{source} is not in UTF-8", "Write its replacement yourself.")
     try:

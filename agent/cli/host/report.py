@@ -43,6 +43,7 @@ class _Report:
         self.missing: dict[str, str] = {}
 
     def add(self, name: str, read: Callable[[], object]) -> Exception | None:
+        """Store what `read` returns as a part of the report. If it raises, record why, and return the exception."""
         try:
             self.parts[name] = msgspec.json.decode(msgspec.json.encode(read()))
         # Even a bug must not end the report, since it may be the very bug that is being reported.
@@ -89,6 +90,7 @@ def _versions() -> Json:
 
 
 def _add_host(found: _Report) -> None:
+    """Add this machine's agent and k0s to the report, unless it is a workstation that has neither."""
     install = None
     try:
         install = find_install()
@@ -167,7 +169,7 @@ def _add_cluster(found: _Report, kubeconfig: Path | None, context: str) -> None:
         "upgrades": lambda: _objects(client, UPGRADE),
         "hosts": lambda: _objects(client, HOST, NAMESPACE),
         "leases": lambda: _objects(client, LEASE, NAMESPACE),
-        "nodes": lambda: [_marks(node) for node in _objects(client, NODE)],
+        "nodes": lambda: [_node_summary(node) for node in _objects(client, NODE)],
         "events": lambda: _events(client),
     }
     with client:
@@ -194,7 +196,7 @@ def _objects(client: Client, kind: Kind[Object], namespace: str = "", fields: st
     return objects
 
 
-def _marks(node: Json) -> Json:
+def _node_summary(node: Json) -> Json:
     """Return only the fields of a Node that the report includes."""
     metadata, spec, seen = node["metadata"], node.get("spec", {}), node.get("status", {})
     return {

@@ -18,6 +18,7 @@ DAEMON_PATIENCE = 120.0
 
 
 def roll_back_here(args: argparse.Namespace) -> int:
+    """Run `agentctl rollback --local`: ask this host's daemon to restore the previous k0s, and follow its work."""
     if not args.yes:
         _confirm(status.look())
     reply = local.roll_back()
@@ -47,8 +48,8 @@ def _is_back(summary: status.Summary) -> bool:
     An unhealthy worker counts as a success while the API is down, because a worker cannot start without an
     API server, whichever k0s it runs.
     """
-    cut_off = summary.role == Role.WORKER and summary.api == "down"
-    return summary.phase is State.ROLLED_BACK and (bool(summary.healthy) or cut_off)
+    worker_without_api = summary.role == Role.WORKER and summary.api == "down"
+    return summary.phase is State.ROLLED_BACK and (bool(summary.healthy) or worker_without_api)
 
 
 def _confirm(summary: status.Summary) -> None:

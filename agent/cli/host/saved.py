@@ -15,10 +15,12 @@ MOST_BYTES = 4 << 20
 
 
 def saved_report() -> Report | None:
+    """Return the status that the daemon last saved, for use while the daemon does not answer."""
     return _read(paths.REPORT_FILE, Report)
 
 
 def saved_endpoints() -> tuple[str, ...]:
+    """Return the URLs of the cluster's API servers, as the daemon last saved them."""
     return _read(paths.ENDPOINTS_FILE, tuple[str, ...]) or ()
 
 
@@ -31,7 +33,7 @@ class _Journal(Data):
 
 
 def failed_hooks() -> tuple[str, ...]:
-    """Return the hook failures of the attempt in progress, which only the journal has until the attempt ends."""
+    """Return the hook failures of the restart in progress, which only the journal has until that restart ends."""
     journal = _read(paths.JOURNAL_FILE, _Journal)
     return journal.attempt.hook_failures if journal and journal.attempt else ()
 

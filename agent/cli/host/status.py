@@ -101,6 +101,7 @@ def as_json(summary: Summary) -> Json:
 
 
 def troubles(summary: Summary) -> list[str]:
+    """Return what is wrong with this host, as short phrases for the headline. Empty if all is well."""
     daemon = "not installed" if summary.daemon == "absent" else summary.daemon
     found = [
         (summary.daemon != "up", f"k0s-agent is {daemon}"),
@@ -114,6 +115,7 @@ def troubles(summary: Summary) -> list[str]:
 
 
 def screen(summary: Summary, current: datetime) -> list[Row]:
+    """Return the labelled rows that `agentctl status` prints under its headline."""
     return [
         *_overview_rows(summary),
         *_state_rows(summary, current),
@@ -153,6 +155,7 @@ def _state_rows(summary: Summary, current: datetime) -> Iterator[Row]:
 
 
 def _kept_text(kept: KeptStatus) -> str:
+    """Describe an earlier k0s binary that the host has kept, and whether a rollback to it is safe."""
     if kept.danger:
         return f"{kept.version}, but there is no going back: {kept.danger}"
     return f"{kept.version}, for a rollback" + (f", but {kept.caveat}" if kept.caveat else "")
@@ -165,6 +168,7 @@ def _directory_rows(summary: Summary) -> Iterator[Row]:
 
 
 def _check_rows(summary: Summary) -> list[Row]:
+    """Count the preflight checks that pass, and list the others with their remedies, failures first."""
     open_checks = [check for check in summary.checks if check.result is not Result.PASS]
     passed = len(summary.checks) - len(open_checks)
     rows: list[Row] = [("Checks", f"{passed} of {len(summary.checks)} pass")] if summary.checks else []
@@ -175,6 +179,7 @@ def _check_rows(summary: Summary) -> list[Row]:
 
 
 def _outcome_rows(summary: Summary) -> list[Row]:
+    """Describe how the last restart that the coordinator ordered here ended, with the end of a failed k0s's log."""
     if not (order := summary.outcome):
         return []
     if order.outcome is Outcome.SUCCEEDED and summary.phase is State.ROLLED_BACK:
@@ -186,6 +191,7 @@ def _outcome_rows(summary: Summary) -> list[Row]:
 
 
 def summarise(report: Report) -> Summary:
+    """Convert the daemon's report to the flat form that `agentctl status` shows."""
     seen = report.status
     return Summary(
         name=report.name or socket.gethostname().lower(),
@@ -249,6 +255,10 @@ def _ask_daemon() -> bytes:
 
 
 def _without_daemon(daemon: Daemon, problem: str) -> Summary:
+    """Build the status from the saved report, the journal and k0s itself, when the daemon gives no usable answer.
+
+    `daemon` and `problem` say what is wrong with the daemon.
+    """
     from agent.cli.service.installer import is_installed, running_init
 
     report = saved_report()
@@ -306,6 +316,7 @@ def _with_journal(summary: Summary) -> Summary:
 
 
 def _with_k0s_now(summary: Summary) -> Summary:
+    """Ask k0s itself which version runs. Its health stays unknown, since only the daemon judges that."""
     from agent.k0s.discovery import find_install
     from agent.k0s.process import read_status
 
@@ -333,6 +344,7 @@ def faults(seen: HostStatus, current: datetime) -> Iterator[str]:
 
 
 def _step_faults(seen: HostStatus) -> Iterator[str]:
+    """Yield the problems that block the host's step, the change that the current run asks of it."""
     if (step := seen.step) is None:
         return
     if step.fault:

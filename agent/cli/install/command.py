@@ -111,7 +111,10 @@ def _without(inventory: Inventory, skipped: list[str]) -> Inventory:
 def _survey(
     targets: list[Target], packages: list[Package], args: argparse.Namespace, progress: _Progress
 ) -> list[HostRow]:
-    """Add a visit to `progress` for each host that can take a package, and return the other hosts."""
+    """Look at every host through ssh, changing nothing, and return the hosts that cannot take a package.
+
+    Each of the others is added to `progress.visits`.
+    """
     progress.line(f"Looking at {len(targets)} host{'' if len(targets) == 1 else 's'}.")
     refused = []
     pool = ThreadPoolExecutor(args.parallel)
@@ -130,12 +133,13 @@ def _survey(
 
 
 def _plan(target: Target, packages: list[Package], allow_downgrade: bool) -> Visit:
+    """Look at one host and choose its package. Raise an error if the agent must not be installed there."""
     facts = remote.look(target)
     _check_service(facts)
     package = choose(packages, facts.system)
     if facts.runs(package.version) and not facts.half_installed:
-        cut_off = ", but cannot reach the API" if facts.status.api == "down" else ""
-        return Visit(target, package, facts, Result.CURRENT, f"runs {package.version} already{cut_off}")
+        api_warning = ", but cannot reach the API" if facts.status.api == "down" else ""
+        return Visit(target, package, facts, Result.CURRENT, f"runs {package.version} already{api_warning}")
     if (
         facts.version
         and version_order(facts.version) > version_order(package.version)
@@ -151,6 +155,7 @@ def _plan(target: Target, packages: list[Package], allow_downgrade: bool) -> Vis
 
 
 def _check_service(facts: remote.Facts) -> None:
+    """Raise an error if the host cannot run the agent's service, or its agent is not this command's to replace."""
     if not facts.has_init:
         raise AgentError("neither systemd nor OpenRC runs there")
     if facts.installed_otherwise:
@@ -163,7 +168,7 @@ def _check_service(facts: remote.Facts) -> None:
 
 
 def _roll_out(rollout: Rollout, progress: _Progress) -> bool:
-    """Return whether the operator interrupted it."""
+    """Install the package on the hosts that need it, and return whether the operator interrupted that."""
     pending = [visit for visit in progress.visits if visit.result is Result.PENDING]
     try:
         rollout.run(pending, lambda: progress.line("Stopping, once the installations under way have ended."))

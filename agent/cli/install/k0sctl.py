@@ -91,6 +91,7 @@ def substitute(text: str, environment: Mapping[str, str]) -> str:
 
 
 def _unset_variables(text: str) -> str:
+    """Return a sentence that names the file's unset variables, a likely cause of an error, or "" if it has none."""
     names = {found["bare"] or found["name"] for found in _VARIABLE.finditer(text) if not found["operator"]}
     unset = sorted(name for name in names if name and name not in os.environ)
     return f"The file uses variables that are not set: {', '.join(unset[:10])}." if unset else ""
@@ -116,6 +117,7 @@ def _hosts(documents: list[Any], source: str) -> list[Any]:
 
 
 def _add(inventory: Inventory, host: Any, place: str) -> None:
+    """Add one entry of `spec.hosts` to the inventory, as a target or as left out. `place` names it in errors."""
     settings = convert(host, _Host, place, ignore_unknown=True)
     used = [name for name in _CONNECTIONS if _is_enabled(host.get(name))]
     if len(used) != 1:
@@ -151,6 +153,7 @@ def _why_left_out(host: _Host, connection: str) -> str | None:
 
 
 def _target(written: _Connection) -> Target:
+    """Convert a host's `ssh` or `openSSH` section to a login, with the defaults that k0sctl gives each."""
     key = _path(written.key_path)
     options = (*_options(written.options), *known_hosts_options())
     if isinstance(written, _Ssh):
@@ -178,6 +181,7 @@ def _path(text: str | None) -> Path | None:
 
 
 def _options(written: dict[str, Any]) -> Iterator[Option]:
+    """Convert k0sctl's `options` to ssh options. A list repeats its option, and a boolean becomes yes or no."""
     for name, value in written.items():
         # These go with turning the check of host keys off. With the check on, no host would be known.
         if name.lower() == "userknownhostsfile" and value in (os.devnull, "none"):

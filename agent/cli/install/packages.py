@@ -82,6 +82,7 @@ def _read_package(path: Path) -> Package | None:
 
 
 def _checked_sha256(path: Path, magic: bytes) -> str:
+    """Return a package's SHA-256, after checking its first bytes, and its entry in any SHA256SUMS beside it."""
     with open_regular(path) as file:
         start = file.read(len(magic))
         sha256 = hashlib.sha256(start + file.read()).hexdigest()

@@ -61,11 +61,12 @@ class Facts:
     locked: bool
 
     def runs(self, version: str) -> bool:
+        """Whether the agent is up, and both the daemon and the installed files have this version."""
         return self.status.daemon == "up" and self.status.agent_version == self.version == version
 
     @property
     def turn(self) -> str | None:
-        """The evidence that the host is in its turn of a run, if it is."""
+        """The evidence that an upgrade is draining or restarting this host now, or None if there is none."""
         if self.status.phase in {state.value for state in State if state.in_flight}:
             return self.status.phase
         return self.slot
@@ -85,12 +86,14 @@ def install(target: ssh.Target, package: Package) -> Facts:
 
 
 def _run(target: ssh.Target, *words: str, timeout: float = _WORK_TIMEOUT, stdin: Path | None = None) -> Facts:
+    """Run host.sh as root on the host with these arguments, and return the facts that it prints."""
     script = (files(__package__) / "host.sh").read_text()
     command = ["sh", "-c", _AS_ROOT, "sh", "sh", "-c", script, "sh", *words]
     return parse_facts(ssh.run(target, command, timeout, stdin))
 
 
 def parse_facts(output: str) -> Facts:
+    """Parse the `k0s-agent: KEY=VALUE` lines that host.sh prints, and raise any error that they report."""
     found = dict(re.findall(r"k0s-agent: (\w+)=(.+)", output))
     if "error" in found:
         raise AgentError(found["error"])

@@ -46,7 +46,7 @@ class Visit:
 class Rollout:
     def __init__(self, parallel: int, timeout: float, ignore_turns: bool, tell: Callable[[Visit, str], None]):
         self._parallel, self._timeout, self._ignore_turns, self._tell = parallel, timeout, ignore_turns, tell
-        self._proven = False
+        self._first_succeeded = False
         self._stop = threading.Event()
 
     def run(self, visits: list[Visit], interrupted: Callable[[], None]) -> None:
@@ -63,6 +63,7 @@ class Rollout:
                 raise
 
     def _rounds(self, pool: ThreadPoolExecutor, left: list[Visit]) -> None:
+        """Visit the hosts, and then again those that were passed over, until none has finished for the timeout."""
         deadline = time.monotonic() + self._timeout
         while True:
             self._round(pool, left)
@@ -75,16 +76,18 @@ class Rollout:
             time.sleep(_RETRY)
 
     def _round(self, pool: ThreadPoolExecutor, visits: list[Visit]) -> None:
+        """Visit each host once: alone until one new agent has stayed up, and after that the workers in parallel."""
         together = []
         for visit in visits:
             # Controllers go one at a time, so that one of their agents can always coordinate.
-            if self._proven and not visit.before.status.is_controller:
+            if self._first_succeeded and not visit.before.status.is_controller:
                 together.append(visit)
             else:
                 pool.submit(self._visit, visit).result()
         list(pool.map(self._visit, together))
 
     def _visit(self, visit: Visit) -> None:
+        """Install the agent on one host, or pass the host over while it is busy. A failure stops the whole rollout."""
         if self._stop.is_set():
             return
         try:
@@ -109,6 +112,7 @@ class Rollout:
         return f"it is in its turn ({facts.turn})" if facts.turn and not self._ignore_turns else None
 
     def _install(self, visit: Visit) -> None:
+        """Install the package that was sent, and wait until the new agent runs. The first host is watched longer."""
         if visit.result is Result.PENDING:
             self._tell(visit, f"installing {visit.package.path.name}")
         try:
@@ -122,9 +126,9 @@ class Rollout:
             self._record(visit, Result.WAITING, "passed over for now: another package manager is running")
             return
         facts = _until_running(visit, facts)
-        if not self._proven:
+        if not self._first_succeeded:
             _watch(visit, facts)
-            self._proven = True
+            self._first_succeeded = True
         new, old = visit.package.version, visit.before.version
         replaced = f", in place of {old}" if old not in (None, new) else ""
         result = Result.UPDATED if visit.before.system.installed else Result.INSTALLED
@@ -137,6 +141,7 @@ class Rollout:
 
 
 def _order(visit: Visit) -> tuple[bool, bool]:
+    """A sort key for the order in which the hosts get the package."""
     # A host on which this version has failed before is tried first, so that a second try breaks no second host.
     # Controllers come next, since a coordinator understands older agents, and may not understand newer ones.
     return visit.before.version != visit.package.version, not visit.before.status.is_controller
@@ -153,6 +158,7 @@ def _until_running(visit: Visit, facts: remote.Facts) -> remote.Facts:
 
 
 def _watch(visit: Visit, first: remote.Facts) -> None:
+    """Wait a moment, and raise an error if the new agent has exited or restarted since the reading `first`."""
     time.sleep(_FIRST_WATCH)
     facts = remote.look(visit.target)
     if facts.started != first.started or not facts.runs(visit.package.version):
@@ -160,6 +166,7 @@ def _watch(visit: Visit, first: remote.Facts) -> None:
 
 
 def _problem(visit: Visit, facts: remote.Facts) -> str | None:
+    """Return why the newly installed agent does not count as working yet, or None if it does."""
     status = facts.status
     if status.daemon != "up":
         return f"the new agent is not running: {status.daemon_problem or 'it gives no status'}"

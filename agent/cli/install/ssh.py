@@ -87,6 +87,9 @@ class Target:
         return [*key, *self.options]
 
     def _ssh(self, first: tuple[Option, ...], last: tuple[Option, ...]) -> list[str]:
+        """Return the ssh command without its destination. ssh keeps the first value of an option, so `first` overrides
+        the host's own options, and `last` gives defaults.
+        """
         words = ["ssh"]
         for flag, value in (("-F", self.config), ("-l", self.user), ("-p", self.port)):
             if value is not None:
@@ -155,6 +158,7 @@ def run(target: Target, words: list[str], timeout: float, stdin: Path | None = N
 
 
 def _ssh_failure(target: Target, stderr: str) -> AgentError:
+    """Explain why ssh failed. Only a failure that is not about a host key or the login counts as Unreachable."""
     if changed := re.search(r"[Hh]ost key for (\S+) has changed", stderr):
         return AgentError(
             f"the host key of {changed[1]} is not the one that is known for it",

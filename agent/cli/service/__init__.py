@@ -88,6 +88,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _serve(args: argparse.Namespace) -> int:
+    """Run the daemon, or the coordinator alone, in the foreground until it is stopped."""
     from agent.runtime.configloader import load_config
     from agent.runtime.daemon import run, run_coordinator, run_without_config
     from agent.runtime.supervision import start_logging
@@ -132,6 +133,7 @@ def _uninstall(args: argparse.Namespace) -> int:
 
 
 def _print_slot(args: argparse.Namespace) -> int:
+    """Print a line if an upgrade may be restarting k0s on this host, so that a script can wait for that to end."""
     from agent.cli.service.installer import held_slot
 
     if evidence := held_slot():

@@ -125,7 +125,10 @@ def install(root: Path | None, init_name: str | None) -> str:
 
 
 def _check_daemon_extra() -> None:
-    """The daemon imports some libraries only in the middle of a run, which is too late to miss one."""
+    """Raise an error if a library of the package's `daemon` extra is not installed.
+
+    The daemon imports some of them only in the middle of a run, which is too late to find one missing.
+    """
     installed = {_normalised(each.name) for each in metadata.distributions()}
     # A checkout that is run in place has no metadata, and so lists no requirement.
     requirements = [
@@ -141,12 +144,14 @@ def _normalised(name: str) -> str:
 
 
 def _shipped(name: str) -> str:
+    """Return the text of a service file that comes with the agent, from the wheel or from a source checkout."""
     package = Path(agent.__file__).parent
     in_wheel = package / "data" / name
     return (in_wheel if in_wheel.exists() else package.parent / name).read_text()
 
 
 def _this_executable() -> str:
+    """Return the real path of the running `k0s-agent`, for the service file. Refuse a path that needs quoting."""
     found = shutil.which(sys.argv[0])
     if found is None:
         raise AgentError(f"{sys.argv[0]} is not an executable", "Run the installed `k0s-agent` command.")
@@ -211,7 +216,7 @@ def _k0s() -> Install | None:
 
 
 def held_slot() -> str | None:
-    """Return the evidence, in the journal or in the cluster, that this host holds a slot."""
+    """Return the evidence, from the journal or the cluster, that this host has permission to be down now."""
     k0s = _k0s()
     return _unfinished_switch() or (_slot_in_cluster(k0s) if k0s else None)
 
@@ -248,6 +253,7 @@ def _slot_in_cluster(k0s: Install) -> str | None:
 
 
 def _signs_of_slot(client: Client, k0s: Install) -> Iterator[str]:
+    """Yield each sign in the cluster that this host has permission to be down. Forbidden reads are skipped."""
     with ignoring(403):
         if (host := client.get(HOST, k0s.name, NAMESPACE)) and not host.spec.order.closed:
             yield f"this host holds a slot, and order {host.spec.order.id} is open"
