@@ -213,7 +213,9 @@ def test_a_coordinator_reads_no_list_of_releases_while_its_hosts_config_is_inval
     monkeypatch.setattr("agent.coordinator.loop.Coordinator", lambda client, hosted, read, deliver: read)
     fault = AgentError("config.yaml: allowedUrls must be a list")
 
-    read = daemon._new_coordinator(None, Config(), config_fault=fault)
+    fetchers = daemon._new_coordinator(None, Config(), config_fault=fault)
 
     with pytest.raises(AgentError, match="allowedUrls"):
-        read("http://127.0.0.1:9/index.yaml")
+        fetchers.releases("http://127.0.0.1:9/index.yaml")
+    with pytest.raises(AgentError, match="allowedUrls"):
+        fetchers.proven("http://127.0.0.1:9/proven")
