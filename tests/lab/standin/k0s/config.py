@@ -130,6 +130,13 @@ def api_url(spec: dict, port: str = "port") -> str:
     return f"https://{api.get('externalAddress') or api['address']}:{api[port]}"
 
 
+def feature_gates(spec: dict, component: str) -> dict[str, bool]:
+    """A gate that names no component is for all of them."""
+    listed = spec.get("featureGates") or []
+    own = (gate for gate in listed if component in (gate.get("components") or [component]))
+    return {gate["name"]: bool(gate.get("enabled")) for gate in own}
+
+
 def etcd_name(spec: dict) -> str:
     return spec["storage"].get("etcd", {}).get("extraArgs", {}).get("name") or socket.gethostname()
 

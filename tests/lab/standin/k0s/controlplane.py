@@ -1,6 +1,6 @@
 """The command lines of the API server, the scheduler and the controller manager."""
 
-from . import etcd
+from . import config, etcd
 from .flags import Flags, extra_args
 from .layout import Layout
 from .release import MINOR
@@ -43,6 +43,8 @@ def api_server(layout: Layout, spec: dict) -> Child:
         options["shutdown-watch-termination-grace-period"] = "1s"
     if api.get("onlyBindToAddress"):
         options["bind-address"] = api["address"]
+    if gates := config.feature_gates(spec, "kube-apiserver"):
+        options["feature-gates"] = ",".join(f"{name}={str(on).lower()}" for name, on in gates.items())
     return _child(layout, "kube-apiserver", options, api)
 
 

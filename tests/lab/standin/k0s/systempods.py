@@ -64,16 +64,13 @@ def _kube_proxy_files(spec: dict) -> dict:
         "current-context": "default",
         "users": [{"name": "default", "user": {"tokenFile": f"{_ACCOUNT}/token"}}],
     }
-    gates = [
-        g for g in spec.get("featureGates", []) if "kube-proxy" in (g.get("components") or ["kube-proxy"])
-    ]
     settings = {
         "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
         "kind": "KubeProxyConfiguration",
         "clientConnection": {"kubeconfig": "/var/lib/kube-proxy/kubeconfig.conf"},
         "clusterCIDR": spec["network"]["podCIDR"],
         "conntrack": {"maxPerCore": 0},
-        "featureGates": {gate["name"]: bool(gate.get("enabled")) for gate in gates},
+        "featureGates": config.feature_gates(spec, "kube-proxy"),
         "mode": spec["network"]["kubeProxy"]["mode"],
     }
     return {"kubeconfig.conf": config.dump(kubeconfig), "config.conf": config.dump(settings)}

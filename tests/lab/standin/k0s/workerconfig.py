@@ -41,6 +41,8 @@ def objects(spec: dict, api_addresses: list[str]) -> list[dict]:
         "failSwapOn": False,
         "rotateCertificates": True,
     }
+    if gates := config.feature_gates(spec, "kubelet"):
+        kubelet["featureGates"] = gates
     shared = {
         "apiServerAddresses": api_addresses,
         "konnectivity": {"agentPort": spec["konnectivity"]["agentPort"]},
