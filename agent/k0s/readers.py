@@ -20,6 +20,8 @@ BALANCER = "nodeLocalLoadBalancing"
 EVERY_ENTRY = "*"
 
 _GATES_FIELD = "featureGates"
+# The ClusterConfig's CRD fills in these components for a gate that names none.
+_ALL_COMPONENTS = ["kube-apiserver", "kube-controller-manager", "kubelet", "kube-scheduler", "kube-proxy"]
 
 
 class Reader(Flag):
@@ -146,6 +148,18 @@ def read_by(reader: Reader, change: Json) -> Json:
         else:
             part[key] = change[key]
     return part
+
+
+def for_cluster_config(change: Json) -> Json:
+    """Return the part of a change that goes into the ClusterConfig, as the API server will store it."""
+    part = read_by(Reader.LEADER, change)
+    if isinstance(gates := part.get(_GATES_FIELD), list):
+        part[_GATES_FIELD] = [_with_components(each) for each in gates]
+    return part
+
+
+def _with_components(gate: Any) -> Any:
+    return {"components": _ALL_COMPONENTS} | gate if isinstance(gate, dict) else gate
 
 
 def for_file(change: Json, current: Json | None) -> Json:

@@ -19,7 +19,7 @@ from agent.api.core import FieldManager, Untyped
 from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.meta import MANAGER, Json
 from agent.api.waits import Code, Wait
-from agent.k0s.readers import for_file
+from agent.k0s.readers import for_file, rows_of
 from agent.rollout.cluster.writes import Note, Write, difference, patch, write_key
 from agent.rollout.executor.profiles import awaiting_k0s
 from agent.rollout.executor.rollout import Rollout
@@ -44,7 +44,8 @@ def faults(rollout: Rollout) -> Iterator[str]:
     if wanted is None:
         return
     change = _dynamic_change(rollout)
-    if not rollout.controllers and (change != wanted.change or _also_read_from_file(rollout, change)):
+    only_in_file = dict(rows_of(change)) != dict(rows_of(wanted.change))
+    if not rollout.controllers and (only_in_file or _also_read_from_file(rollout, change)):
         yield "spec.config changes k0s.yaml, and the run has no controller. Add the controllers to spec.hosts."
     if not change or current is None:
         return

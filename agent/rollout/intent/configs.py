@@ -13,7 +13,7 @@ from agent.api.profiles import profiles_in, undoing
 from agent.api.run import ConfigSeries, ConfigUndo, Plan, Run, RunPhase
 from agent.api.units import some
 from agent.api.upgrade import UpgradeSpec
-from agent.k0s.readers import Reader, read_by, worker_entries
+from agent.k0s.readers import for_cluster_config, worker_entries
 from agent.k0s.system import worker_config_name
 from agent.k0s.version import Minor, Version
 from agent.k0s.workerconfig import DERIVED, derived, values_in
@@ -70,7 +70,7 @@ def needs_cluster_config(snapshot: Cluster) -> bool:
 
 def dynamic_part(change: Json, snapshot: Cluster) -> Json:
     """Return the part of the change that goes into the ClusterConfig. It is empty under static config."""
-    return read_by(Reader.LEADER, change) if _is_dynamic(snapshot) else {}
+    return for_cluster_config(change) if _is_dynamic(snapshot) else {}
 
 
 def unmet_in_cluster_config(upgrade: str, change: Json, snapshot: Cluster) -> tuple[str, ...]:

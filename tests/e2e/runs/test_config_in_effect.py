@@ -16,12 +16,15 @@ def lab(start_module_lab, real_releases, needs_bundles):
     needs_bundles(real_releases[1])
     lab = start_module_lab(workers=2, default_pods=True, dynamic_config=True, version=real_releases[1])
     services.start(lab)
+    # k0s does not allow node-local load balancing beside an external address.
+    lab.on("c1", "sed", "-i", "-E", r"s/externalAddress: (.*)/sans: [\1]/", "/etc/k0s/k0s.yaml")
     yield lab
     lab.down()
 
 
 def change(lab, expect=0, **config):
-    return kit.run(lab, {"config": config, **PATIENT}, expect=expect)
+    patience = {"healthTimeout": "2m"} if expect else {}
+    return kit.run(lab, {"config": config, **PATIENT, **patience}, expect=expect)
 
 
 def balanced(lab):

@@ -69,3 +69,28 @@ def test_a_profile_that_breaks_the_canary_is_taken_back(lab):
     kit.assert_at_rest(lab)
     kit.service(lab, "w2", "restart")
     kit.eventually(lambda: lab.on("w2", "agentctl", "status"), "w2 to start with what the cluster serves")
+
+
+def runtime_config(lab, host):
+    """k0s has written the pause image into one of these files, depending on its version."""
+    return lab.on(host, "cat", "/etc/k0s/containerd.toml", "/run/k0s/containerd-cri.toml", check=False).stdout
+
+
+def test_a_pause_image_reaches_every_profile_and_one_that_cannot_be_pulled_is_taken_back(lab):
+    def pin(version):
+        pause = {"image": "registry.example/pause", "version": version}
+        return {"config": {"spec": {"images": {"pause": pause}}}, **kit.QUICK}
+
+    def hosts_with(version):
+        return [
+            host for host in lab.hosts if f"registry.example/pause:{version}" in runtime_config(lab, host)
+        ]
+
+    lab.add_image("registry.example/pause:1", "pause")
+    kit.run(lab, pin("1"))
+    assert hosts_with("1") == ["c1", "w1", "w2"]
+
+    ended = kit.run(lab, pin("2") | {"healthTimeout": "60s"}, expect=1)
+
+    assert "without the pause image" in ended["message"] and "old values again" in ended["message"]
+    assert hosts_with("1") == ["c1", "w1", "w2"]

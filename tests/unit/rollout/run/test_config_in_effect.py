@@ -73,7 +73,12 @@ def forecast(cluster, **config):
         ({}, {"spec": PINNED}, "pauseImage", PAUSE),
         (PINNED, {"remove": ("images.pause",)}, "pauseImage", USUAL_PAUSE),
         ({}, {"spec": {"featureGates": [GATE | {"components": ["kubelet"]}]}}, "kubeletConfiguration", None),
-        ({"featureGates": [GATE]}, {"remove": ("featureGates",)}, "kubeletConfiguration", {"maxPods": 110}),
+        (
+            {"featureGates": [GATE | {"components": ["kubelet"]}]},
+            {"remove": ("featureGates",)},
+            "kubeletConfiguration",
+            {"maxPods": 110},
+        ),
         ({}, {"spec": balancer(True)}, "nodeLocalLoadBalancing", {"enabled": True}),
         (balancer(True), {"spec": balancer(False)}, "nodeLocalLoadBalancing", {"enabled": False}),
     ],
@@ -136,6 +141,14 @@ def test_a_run_with_no_controller_is_refused_a_gate_of_the_api_server(program, p
     cluster = play_out(cluster_with({}).apply(config=config, hosts={"names": WORKERS}))
 
     assert (cluster.status.phase, bool(stored(cluster))) == (phase, phase == "Complete")
+
+
+def test_a_gate_is_written_with_the_components_that_the_api_server_would_fill_in():
+    programs = ["kube-apiserver", "kube-controller-manager", "kubelet", "kube-scheduler", "kube-proxy"]
+
+    cluster = play_out(cluster_with({}).apply(config={"spec": {"featureGates": [GATE]}}))
+
+    assert stored(cluster) == {"featureGates": [GATE | {"components": programs}]}
 
 
 def test_the_run_waits_while_k0s_does_not_serve_the_change():
