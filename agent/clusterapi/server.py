@@ -58,7 +58,7 @@ def serve(listen: str, cert_dir: Path, kubeconfig: Path | None) -> int:
     updater = Updater(management)
     listener = _listen(*address)
     config = uvicorn.Config(
-        application(Hooks(management, updater)),
+        application(HookHandlers(management, updater)),
         ssl_context_factory=lambda *_: certificate.context,
         log_config=None,
         log_level=logging.WARNING,
@@ -76,7 +76,7 @@ def serve(listen: str, cert_dir: Path, kubeconfig: Path | None) -> int:
     return 0
 
 
-def application(hooks: "Hooks") -> Starlette:
+def application(hooks: "HookHandlers") -> Starlette:
     """Build the web application. Each hook runs in a pool of threads, since it makes blocking API calls."""
     pool, large = ThreadPoolExecutor(_HOOKS_AT_ONCE), asyncio.Semaphore(_LARGE_REQUESTS_AT_ONCE)
 
@@ -162,7 +162,7 @@ def _listen(host: str, port: int) -> socket.socket:
         raise AgentError(f"cannot listen at {host}:{port}: {error.strerror}") from error
 
 
-class Hooks:
+class HookHandlers:
     """The handlers of the three hooks.
 
     Anyone who reaches the port can send a request, so a request only says which stored objects to look at.

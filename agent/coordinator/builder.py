@@ -15,7 +15,7 @@ from agent.api.kinds import FREEZE, LEASE
 from agent.api.meta import Object
 from agent.api.slots import KnownFreeze
 from agent.coordinator import sources
-from agent.coordinator.sources import ObjectSet, Reader
+from agent.coordinator.sources import ObjectReader, ObjectSet
 from agent.k0s import system
 from agent.k0s.version import Minor
 from agent.kube.client import ApiError, Client
@@ -44,7 +44,7 @@ _UPGRADER_KINDS = {
 class SnapshotBuilder:
     """Builds snapshots incrementally, so that the cost of each depends on how much has changed since the last."""
 
-    def __init__(self, client: Client, reader: Reader, hosted: bool, clock_slack: float = 0) -> None:
+    def __init__(self, client: Client, reader: ObjectReader, hosted: bool, clock_slack: float = 0) -> None:
         """`clock_slack` is how many extra seconds the renewal of a leader's Lease stays valid."""
         self._client, self._reader, self._hosted = client, reader, hosted
         # By host name: each Host as it was last seen, the same Host with limits applied to what a worker

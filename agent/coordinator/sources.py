@@ -103,7 +103,7 @@ CONFIG: Sources = (CLUSTER_CONFIG,)
 SYSTEM: Sources = (STACK_DAEMON_SETS, *STACK_DEPLOYMENTS, *LEADER_LEASES)
 
 
-class Reader(Protocol):
+class ObjectReader(Protocol):
     def items(self, source: ObjectSet[T]) -> dict[str, T] | None:
         """Return the source's objects by `Object.key`, or None if the source has not been read."""
 

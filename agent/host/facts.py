@@ -41,7 +41,7 @@ LOG_PATIENCE = 2
 _HEALTH_STATES = (*VERIFY_STATES, AttemptState.PROBATION, AttemptState.STRANDED)
 
 
-class Observer:
+class AttemptObserver:
     """Gathers facts for one attempt, and holds that attempt's probes between passes."""
 
     def __init__(self, client: Client, wake: Callable[[], None] = lambda: None) -> None:

@@ -16,7 +16,7 @@ from agent.host.children import Children
 from agent.host.clock import this_boot, uptime
 from agent.host.decide import decide, orders
 from agent.host.decide.hooks import BEFORE_DRAIN
-from agent.host.facts import Observer, watch_facts
+from agent.host.facts import AttemptObserver, watch_facts
 from agent.host.files.compare import ConfigComparison, observe_files, with_old_values
 from agent.host.files.journal import load_journal
 from agent.host.health.monitor import Monitor, Probe
@@ -78,7 +78,7 @@ class HostLoop(Loop):
         self._api_clock = ApiClock(self.wake)
         self._children = Children(self.wake)
         self._check_requests = CheckRequests(config, config_fault, self.wake)
-        self._observer: Observer | None = None
+        self._observer: AttemptObserver | None = None
         # The probe is stored with the Watch that it was started for, since its answer applies only to that
         # process.
         self._watch_probe: tuple[Watch, Probe[WatchFacts | None]] | None = None
@@ -213,7 +213,7 @@ class HostLoop(Loop):
 
         `going_back` says that a person has asked for a rollback on this host.
         """
-        self._observer = self._observer or Observer(link.client, self.wake)
+        self._observer = self._observer or AttemptObserver(link.client, self.wake)
         released = self._cluster.current and orders.released(self._cluster.host, self.journal)
         try:
             if going_back:

@@ -32,7 +32,7 @@ _CLOCK_SLACK = timedelta(minutes=1)
 _MOST_HOSTS_NAMED = 8
 
 
-class Verdict(StrEnum):
+class Grade(StrEnum):
     """The results of the preflight and two more, worst first."""
 
     FAIL = "Fail"
@@ -52,16 +52,16 @@ class Group(StrEnum):
     SCHEDULE = "Schedule"
 
 
-class Entry(Data):
+class ReportEntry(Data):
     group: Group
     code: str
-    result: Verdict
+    result: Grade
     finding: str
     remedy: str | None = None
     host: str | None = None
 
 
-_COLOURS = {Verdict.FAIL: "red", Verdict.UNKNOWN: "red", Verdict.WARN: "yellow", Verdict.PASS: "green"}
+_COLOURS = {Grade.FAIL: "red", Grade.UNKNOWN: "red", Grade.WARN: "yellow", Grade.PASS: "green"}
 # The group and the code for each line of a forecast that the report takes over, by the line's label.
 FORECAST_CODES = {
     "Hops": (Group.RUN, "Route"),
@@ -94,9 +94,9 @@ def check(args: argparse.Namespace) -> int:
         wanted = _upgrade_to_check(cluster, args)
         name, version, entries = _report(cluster, wanted, patience)
     entries.sort(
-        key=lambda each: (list(Group).index(each.group), list(Verdict).index(each.result), each.host or "")
+        key=lambda each: (list(Group).index(each.group), list(Grade).index(each.result), each.host or "")
     )
-    ok = not any(each.result in (Verdict.FAIL, Verdict.UNKNOWN) for each in entries)
+    ok = not any(each.result in (Grade.FAIL, Grade.UNKNOWN) for each in entries)
     if args.json:
         say_json({"ok": ok, "upgrade": name, "version": version, "findings": entries})
     else:
@@ -122,15 +122,15 @@ def _upgrade_to_check(cluster: Connection, args: argparse.Namespace) -> Upgrade 
 
 def _report(
     cluster: Connection, wanted: Upgrade | None, patience: timedelta
-) -> tuple[str | None, str | None, list[Entry]]:
+) -> tuple[str | None, str | None, list[ReportEntry]]:
     """Return the Upgrade's name, the version that it would install, and the findings."""
     name = wanted.name if wanted else None
     try:
         forecast = forecasts_for(cluster, [wanted])[0] if wanted else _forecast_of_restart(cluster)
     except BadInput as error:
-        halt = Entry(Group.RUN, "Refused", Verdict.FAIL, error.cause, error.remedy or None)
-        unasked = Entry(
-            Group.HOSTS, "NotAsked", Verdict.SKIPPED, "no host was asked, since the run would not begin"
+        halt = ReportEntry(Group.RUN, "Refused", Grade.FAIL, error.cause, error.remedy or None)
+        unasked = ReportEntry(
+            Group.HOSTS, "NotAsked", Grade.SKIPPED, "no host was asked, since the run would not begin"
         )
         return name, wanted.spec.version if wanted else None, [halt, unasked]
     version = forecast.plan.hops[-1] if forecast.plan.hops else forecast.upgrade.spec.version
@@ -143,21 +143,21 @@ def _forecast_of_restart(cluster: Connection) -> Forecast:
     return forecasts_for(cluster, [restart], partial(without_upgrade, restart.name))[0]
 
 
-def _forecast_entries(forecast: Forecast) -> Iterator[Entry]:
+def _forecast_entries(forecast: Forecast) -> Iterator[ReportEntry]:
     """Turn the forecast of `--dry-run` into findings: its blockers, what was unreadable, and its other lines."""
     plan, label = forecast.plan, ""
     for each in plan.blockers:
-        yield Entry(Group.RUN, each.code, Verdict.FAIL, wait_text(each), each.remedy or None)
+        yield ReportEntry(Group.RUN, each.code, Grade.FAIL, wait_text(each), each.remedy or None)
     for part, why in forecast.unread.items():
         # A run does not wait for metrics that it cannot read.
-        result = Verdict.WARN if part == "metrics" else Verdict.UNKNOWN
-        yield Entry(Group.RUN, "NotRead", result, f"{part} could not be read: {why}")
+        result = Grade.WARN if part == "metrics" else Grade.UNKNOWN
+        yield ReportEntry(Group.RUN, "NotRead", result, f"{part} could not be read: {why}")
     warnings = _warning_codes(forecast)
     for own_label, text in forecast_rows(forecast):
         label = own_label or label
         if text and label in FORECAST_CODES:
             group, code = FORECAST_CODES[label]
-            yield Entry(group, code, Verdict.WARN if code in warnings else Verdict.PASS, text)
+            yield ReportEntry(group, code, Grade.WARN if code in warnings else Grade.PASS, text)
 
 
 def _warning_codes(forecast: Forecast) -> set[str]:
@@ -176,7 +176,7 @@ def _warning_codes(forecast: Forecast) -> set[str]:
     return {"Downgrade", "Note", "Freezes", "Waits", *(code for code, holds in applies.items() if holds)}
 
 
-def _host_entries(cluster: Connection, forecast: Forecast, patience: timedelta) -> list[Entry]:
+def _host_entries(cluster: Connection, forecast: Forecast, patience: timedelta) -> list[ReportEntry]:
     """Collect the preflight findings of each host that the run would change, asking its agent where needed."""
     entries, steps = [], {}
     for host in cluster.hosts():
@@ -193,25 +193,25 @@ def _host_entries(cluster: Connection, forecast: Forecast, patience: timedelta) 
     if forecast.plan.hops:
         finding = "system images and bundles were not fetched, since they would stay on the hosts"
         remedy = "A run fetches them before its first restart. To have that done now, set `paused: true`."
-        entries.append(Entry(Group.HOSTS, "Images", Verdict.SKIPPED, finding, remedy))
+        entries.append(ReportEntry(Group.HOSTS, "Images", Grade.SKIPPED, finding, remedy))
     return entries
 
 
-def _known_without_asking(host: Host, step: Step) -> Iterator[Entry]:
+def _known_without_asking(host: Host, step: Step) -> Iterator[ReportEntry]:
     """Yield why the host cannot be asked, or the findings of a run that has staged the same step there."""
     status, given, unknown = host.status, host.spec.step, partial(_unknown, host.name)
     if status.agent is None or status.unknown:
         yield unknown(Code.UNKNOWN, status.unknown or "it has no agent", "Start k0s-agent there.")
     elif given and status.step and status.step.hash == given.hash and _is_staged(host, given, step):
-        yield Entry(
-            Group.HOSTS, BINARY_CHECK, Verdict.PASS, f"a run has staged {step.version}", host=host.name
+        yield ReportEntry(
+            Group.HOSTS, BINARY_CHECK, Grade.PASS, f"a run has staged {step.version}", host=host.name
         )
         yield from _entries_of(host.name, status.step.checks)
     elif "check" not in status.agent.capabilities:
         yield unknown(Code.UNSUPPORTED, "its agent is too old to be asked", "Update k0s-agent there.")
     elif is_older(step.version, status.version):
         finding = "it would go back to a binary that it has kept, which only the run checks"
-        yield Entry(Group.HOSTS, BINARY_CHECK, Verdict.SKIPPED, finding, host=host.name)
+        yield ReportEntry(Group.HOSTS, BINARY_CHECK, Grade.SKIPPED, finding, host=host.name)
 
 
 def _is_staged(host: Host, given: Step, wanted: Step) -> bool:
@@ -222,15 +222,15 @@ def _is_staged(host: Host, given: Step, wanted: Step) -> bool:
     return same and bool(given.binary) and host.status.phase is State.PREPARED
 
 
-def _entries_of(host: str, findings: tuple[Finding, ...]) -> list[Entry]:
+def _entries_of(host: str, findings: tuple[Finding, ...]) -> list[ReportEntry]:
     return [
-        Entry(Group.HOSTS, each.name, Verdict(each.result), each.finding, each.remedy or None, host)
+        ReportEntry(Group.HOSTS, each.name, Grade(each.result), each.finding, each.remedy or None, host)
         for each in findings
     ]
 
 
-def _unknown(host: str, code: str, finding: str, remedy: str) -> Entry:
-    return Entry(Group.HOSTS, code, Verdict.UNKNOWN, finding, remedy, host)
+def _unknown(host: str, code: str, finding: str, remedy: str) -> ReportEntry:
+    return ReportEntry(Group.HOSTS, code, Grade.UNKNOWN, finding, remedy, host)
 
 
 class _CheckRequests:
@@ -242,9 +242,9 @@ class _CheckRequests:
         self._unasked = dict(steps)
         self._asked: set[str] = set()
 
-    def answers(self, most_at_once: int | None) -> list[Entry]:
+    def answers(self, most_at_once: int | None) -> list[ReportEntry]:
         """Ask the hosts, at most `most_at_once` at a time, and return their findings. A silent host gives Unknown."""
-        entries: list[Entry] = []
+        entries: list[ReportEntry] = []
         until = server_time(self._cluster.client) + self._patience + _CLOCK_SLACK
         deadline = time.monotonic() + self._patience.total_seconds()
         with self._taking_requests_back():
@@ -277,7 +277,7 @@ class _CheckRequests:
                 "the cluster's CRD has no field for the request", "Update k0s-agent on the controllers."
             )
 
-    def _collect(self, found: list[Entry]) -> None:
+    def _collect(self, found: list[ReportEntry]) -> None:
         """Add to `found` the findings of each host that has answered or gone, and remove that host's request."""
         hosts = {host.name: host for host in self._cluster.hosts()}
         for name in self._awaited:
@@ -328,7 +328,7 @@ class _CheckRequests:
                 )
 
 
-def _say(entries: list[Entry], subject: str) -> None:
+def _say(entries: list[ReportEntry], subject: str) -> None:
     width = max(len(each.code) for each in entries)
     for group in Group:
         if lines := list(_merged([each for each in entries if each.group is group])):
@@ -338,16 +338,16 @@ def _say(entries: list[Entry], subject: str) -> None:
                 say(*([f"  {'':<8}  {'':<{width}}  {entry.remedy}"] if entry.remedy else []))
             say("")
     counts = Counter(each.result for each in entries)
-    verdict = "is not" if counts[Verdict.FAIL] else "is not known to be" if counts[Verdict.UNKNOWN] else "is"
-    tally = ", ".join(f"{counts[each]} {each}" for each in Verdict if counts[each])
+    verdict = "is not" if counts[Grade.FAIL] else "is not known to be" if counts[Grade.UNKNOWN] else "is"
+    tally = ", ".join(f"{counts[each]} {each}" for each in Grade if counts[each])
     say(f"The cluster {verdict} ready for {subject}: {tally}. Nothing was changed.")
 
 
-def _merged(entries: list[Entry]) -> Iterator[tuple[Entry, str]]:
+def _merged(entries: list[ReportEntry]) -> Iterator[tuple[ReportEntry, str]]:
     """Yield one line for the hosts that have the same finding, or that pass the same check."""
-    alike = defaultdict[object, list[Entry]](list)
+    alike = defaultdict[object, list[ReportEntry]](list)
     for each in entries:
-        passes = each.host and each.result is Verdict.PASS
+        passes = each.host and each.result is Grade.PASS
         alike[each.code, each.result, None if passes else each.finding].append(each)
     for first, *others in alike.values():
         hosts = some((each.host for each in (first, *others) if each.host), _MOST_HOSTS_NAMED)

@@ -55,7 +55,7 @@ class ClusterSummary(Data):
     remedy: str | None = None
 
 
-class Outcome(NamedTuple):
+class ClusterOutcome(NamedTuple):
     """What a command did in one cluster."""
 
     line: str
@@ -65,7 +65,7 @@ class Outcome(NamedTuple):
 
 def on_every_context(
     args: argparse.Namespace,
-    act: Callable[[Connection], Outcome],
+    act: Callable[[Connection], ClusterOutcome],
     effects: Callable[[Connection], list[str]] | None = None,
 ) -> int:
     """Act on all clusters at once, and return a failing exit status if that fails in any of them.
@@ -99,13 +99,13 @@ def _contexts(args: argparse.Namespace) -> list[str]:
 
 def _confirmed(
     args: argparse.Namespace, contexts: list[str], effects: Callable[[Connection], list[str]]
-) -> dict[str, Outcome]:
+) -> dict[str, ClusterOutcome]:
     """Show which hosts would restart in each cluster, and ask the user to confirm.
 
     Return the failures of the clusters that could not be read. The user has not seen their effects, so they must be
     left alone.
     """
-    found = dict(_in_each(args, contexts, lambda cluster: Outcome(" ".join(effects(cluster)), {})))
+    found = dict(_in_each(args, contexts, lambda cluster: ClusterOutcome(" ".join(effects(cluster)), {})))
     if any(each.ok and each.line for each in found.values()):
         rows = ((each, found[each].line or "no host restarts") for each in contexts)
         confirm(*table(list(rows)), question="Go on?", otherwise="nothing was changed")
@@ -113,8 +113,8 @@ def _confirmed(
 
 
 def _in_each(
-    args: argparse.Namespace, contexts: list[str], act: Callable[[Connection], Outcome]
-) -> Iterator[tuple[str, Outcome]]:
+    args: argparse.Namespace, contexts: list[str], act: Callable[[Connection], ClusterOutcome]
+) -> Iterator[tuple[str, ClusterOutcome]]:
     """Yield each cluster's outcome as soon as it is known, so that a cluster that is down delays no other."""
     waiting = {in_background(partial(_in_one, args, current_scope(), each, act)): each for each in contexts}
     try:
@@ -128,16 +128,16 @@ def _in_each(
 
 
 def _in_one(
-    args: argparse.Namespace, scope: Scope, context: str, act: Callable[[Connection], Outcome]
-) -> Outcome:
+    args: argparse.Namespace, scope: Scope, context: str, act: Callable[[Connection], ClusterOutcome]
+) -> ClusterOutcome:
     """Act on the cluster of one context. An error becomes a failed Outcome, so that the other clusters go on."""
     set_scope(scope._replace(context=context, one_of_many=True))
     try:
         with connect(argparse.Namespace(kubeconfig=args.kubeconfig, context=context)) as cluster:
             outcome = act(cluster)
     except AgentError as error:
-        outcome = Outcome(f"failed: {error}", {"error": error.cause, "remedy": error.remedy}, ok=False)
-    return Outcome(completed(outcome.line), json_in_scope(outcome.data), outcome.ok)
+        outcome = ClusterOutcome(f"failed: {error}", {"error": error.cause, "remedy": error.remedy}, ok=False)
+    return ClusterOutcome(completed(outcome.line), json_in_scope(outcome.data), outcome.ok)
 
 
 def fleet(args: argparse.Namespace) -> int:

@@ -19,7 +19,7 @@ from agent.api.units import moment, seconds, some
 from agent.api.upgrade import Phase, Upgrade
 from agent.cli.cluster import freezes
 from agent.cli.cluster.access import Connection, connect, message_of, phase_of, warn_if_no_coordinator
-from agent.cli.cluster.fleet import Outcome, on_every_context
+from agent.cli.cluster.fleet import ClusterOutcome, on_every_context
 from agent.cli.cluster.requester import asker, confirm_runs, effects_of, record, server_time
 from agent.cli.cluster.steer import has_active_or_due_run
 from agent.cli.output import answer, now
@@ -59,8 +59,8 @@ def _pause(
     return result | {"inFlight": busy, "message": message}, lines
 
 
-def _in_one_line(result: Json, lines: list[str]) -> Outcome:
-    return Outcome(" ".join(f"{line.removesuffix('.')}." for line in lines), result)
+def _in_one_line(result: Json, lines: list[str]) -> ClusterOutcome:
+    return ClusterOutcome(" ".join(f"{line.removesuffix('.')}." for line in lines), result)
 
 
 def _until(text: str | None) -> datetime | None:

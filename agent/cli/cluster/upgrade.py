@@ -34,7 +34,7 @@ from agent.cli.cluster.apply import (
     write_change,
 )
 from agent.cli.cluster.expedite import expedite
-from agent.cli.cluster.fleet import Outcome, on_every_context
+from agent.cli.cluster.fleet import ClusterOutcome, on_every_context
 from agent.cli.cluster.forecast import dry_run, forecast_json, forecasts_for, in_brief
 from agent.cli.cluster.freezes import warn_of_freezes
 from agent.cli.cluster.judgement import is_valid
@@ -249,7 +249,7 @@ def _on_every_context(args: argparse.Namespace) -> int:
     )
 
 
-def _start(args: argparse.Namespace, cluster: Connection) -> Outcome:
+def _start(args: argparse.Namespace, cluster: Connection) -> ClusterOutcome:
     """Start the upgrade in one cluster of `--all-contexts`, without following its run."""
     written = _carry_out(cluster, wish_of(cluster, args), args)
     stored = written.upgrade
@@ -262,12 +262,12 @@ def _start(args: argparse.Namespace, cluster: Connection) -> Outcome:
         if stored.target in written.message
         else f"{written.message} Its version is {stored.target}."
     )
-    return Outcome(message, {"upgrade": stored.name, "version": stored.target, "message": message})
+    return ClusterOutcome(message, {"upgrade": stored.name, "version": stored.target, "message": message})
 
 
-def _forecast_in_brief(args: argparse.Namespace, cluster: Connection) -> Outcome:
+def _forecast_in_brief(args: argparse.Namespace, cluster: Connection) -> ClusterOutcome:
     (found,) = forecasts_for(cluster, [wish_of(cluster, args).for_a_forecast()])
-    return Outcome(in_brief(found), forecast_json(found), ok=not found.plan.blockers)
+    return ClusterOutcome(in_brief(found), forecast_json(found), ok=not found.plan.blockers)
 
 
 def _upgraded(

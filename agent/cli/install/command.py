@@ -12,28 +12,28 @@ from agent.api.units import seconds, some
 from agent.cli.install import remote
 from agent.cli.install.k0sctl import Inventory, read_inventory
 from agent.cli.install.packages import Package, choose, read_packages, version_order
-from agent.cli.install.rollout import Result, Rollout, Visit
-from agent.cli.install.ssh import Target, parse_login
+from agent.cli.install.rollout import Installation, InstallResult, Visit
+from agent.cli.install.ssh import SshTarget, parse_login
 from agent.cli.output import FAILED, INTERRUPTED, note, now, say, say_json
 
 _MOST_PARALLEL = 100
-_DONE = (Result.INSTALLED, Result.UPDATED, Result.CURRENT)
+_DONE = (InstallResult.INSTALLED, InstallResult.UPDATED, InstallResult.CURRENT)
 _COUNTED = {
-    Result.INSTALLED: "installed",
-    Result.UPDATED: "updated",
-    Result.CURRENT: "had it already",
-    Result.FAILED: "failed",
-    Result.WAITING: "passed over",
-    Result.PENDING: "unchanged",
-    Result.SKIPPED: "skipped",
+    InstallResult.INSTALLED: "installed",
+    InstallResult.UPDATED: "updated",
+    InstallResult.CURRENT: "had it already",
+    InstallResult.FAILED: "failed",
+    InstallResult.WAITING: "passed over",
+    InstallResult.PENDING: "unchanged",
+    InstallResult.SKIPPED: "skipped",
 }
 
 
-class HostRow(Data):
+class InstallRow(Data):
     """One host in the JSON output."""
 
     host: str
-    result: Result
+    result: InstallResult
     message: str | None = None
     package: str | None = None
     version_before: str | None = None
@@ -53,7 +53,7 @@ class _Progress:
 
     def tell(self, visit: Visit, message: str) -> None:
         done = sum(each.result in _DONE for each in self.visits)
-        failed = "FAILED: " if visit.result is Result.FAILED else ""
+        failed = "FAILED: " if visit.result is InstallResult.FAILED else ""
         self.line(f"{now():%H:%M:%S} [{done}/{len(self.visits)}] {visit.target.name}: {failed}{message}")
 
 
@@ -64,14 +64,18 @@ def install(args: argparse.Namespace) -> int:
     inventory = _without(_inventory(args), _listed(args.skip))
     packages = read_packages(args.package)
     progress = _Progress(args.json)
-    skipped = [HostRow(name, Result.SKIPPED, f"skipped: {reason}") for name, reason in inventory.left_out]
+    skipped = [
+        InstallRow(name, InstallResult.SKIPPED, f"skipped: {reason}") for name, reason in inventory.left_out
+    ]
     for row in skipped:
         progress.line(f"{row.host}: {row.message}")
 
     refused = _survey(inventory.targets, packages, args, progress)
     interrupted = False
     if not (refused or args.dry_run):
-        interrupted = _roll_out(Rollout(args.parallel, timeout, args.ignore_turns, progress.tell), progress)
+        interrupted = _roll_out(
+            Installation(args.parallel, timeout, args.ignore_turns, progress.tell), progress
+        )
 
     rows = [*map(_row, progress.visits), *refused, *skipped]
     progress.line(_summary(packages[0].version, rows))
@@ -109,8 +113,8 @@ def _without(inventory: Inventory, skipped: list[str]) -> Inventory:
 
 
 def _survey(
-    targets: list[Target], packages: list[Package], args: argparse.Namespace, progress: _Progress
-) -> list[HostRow]:
+    targets: list[SshTarget], packages: list[Package], args: argparse.Namespace, progress: _Progress
+) -> list[InstallRow]:
     """Look at every host through ssh, changing nothing, and return the hosts that cannot take a package.
 
     Each of the others is added to `progress.visits`.
@@ -125,21 +129,23 @@ def _survey(
                 progress.visits.append(visit := future.result())
                 progress.line(f"{target.name}: {visit.message}")
             except AgentError as error:
-                refused.append(HostRow(target.name, Result.FAILED, str(error)))
+                refused.append(InstallRow(target.name, InstallResult.FAILED, str(error)))
                 progress.line(f"{target.name}: FAILED: {error}")
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
     return refused
 
 
-def _plan(target: Target, packages: list[Package], allow_downgrade: bool) -> Visit:
+def _plan(target: SshTarget, packages: list[Package], allow_downgrade: bool) -> Visit:
     """Look at one host and choose its package. Raise an error if the agent must not be installed there."""
     facts = remote.look(target)
     _check_service(facts)
     package = choose(packages, facts.system)
     if facts.runs(package.version) and not facts.half_installed:
         api_warning = ", but cannot reach the API" if facts.status.api == "down" else ""
-        return Visit(target, package, facts, Result.CURRENT, f"runs {package.version} already{api_warning}")
+        return Visit(
+            target, package, facts, InstallResult.CURRENT, f"runs {package.version} already{api_warning}"
+        )
     if (
         facts.version
         and version_order(facts.version) > version_order(package.version)
@@ -154,7 +160,7 @@ def _plan(target: Target, packages: list[Package], allow_downgrade: bool) -> Vis
     return Visit(target, package, facts, message=f"has {has}, and is to get {package.path.name}{turn}")
 
 
-def _check_service(facts: remote.Facts) -> None:
+def _check_service(facts: remote.HostFindings) -> None:
     """Raise an error if the host cannot run the agent's service, or its agent is not this command's to replace."""
     if not facts.has_init:
         raise AgentError("neither systemd nor OpenRC runs there")
@@ -167,9 +173,9 @@ def _check_service(facts: remote.Facts) -> None:
         raise AgentError("the agent's service is disabled there", "Enable it, if the agent is meant to run.")
 
 
-def _roll_out(rollout: Rollout, progress: _Progress) -> bool:
+def _roll_out(rollout: Installation, progress: _Progress) -> bool:
     """Install the package on the hosts that need it, and return whether the operator interrupted that."""
-    pending = [visit for visit in progress.visits if visit.result is Result.PENDING]
+    pending = [visit for visit in progress.visits if visit.result is InstallResult.PENDING]
     try:
         rollout.run(pending, lambda: progress.line("Stopping, once the installations under way have ended."))
     except KeyboardInterrupt:
@@ -177,23 +183,23 @@ def _roll_out(rollout: Rollout, progress: _Progress) -> bool:
     return False
 
 
-def _row(visit: Visit) -> HostRow:
-    return HostRow(
+def _row(visit: Visit) -> InstallRow:
+    return InstallRow(
         visit.target.name, visit.result, visit.message, visit.package.path.name, visit.before.version
     )
 
 
-def _summary(version: str, rows: list[HostRow]) -> str:
+def _summary(version: str, rows: list[InstallRow]) -> str:
     counts = Counter(row.result for row in rows)
     parts = ", ".join(f"{counts[result]} {word}" for result, word in _COUNTED.items() if counts[result])
     return f"k0s-agent {version}: {parts}."
 
 
-def _remedy(rows: list[HostRow], refused: bool, dry_run: bool) -> str | None:
+def _remedy(rows: list[InstallRow], refused: bool, dry_run: bool) -> str | None:
     """Say what the operator must do next. None means that the command has succeeded."""
     if refused:
         return "No host was changed. Correct those that failed, or leave them out with --skip."
-    if failed := [row.host for row in rows if row.result is Result.FAILED]:
+    if failed := [row.host for row in rows if row.result is InstallResult.FAILED]:
         return f"Stopped at the failure on {some(failed)}. Correct it, and run this command again."
-    left = [row.host for row in rows if row.result in (Result.PENDING, Result.WAITING)]
+    left = [row.host for row in rows if row.result in (InstallResult.PENDING, InstallResult.WAITING)]
     return f"Run this command again for {some(left)}." if left and not dry_run else None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from agent.api.errors import BadInput
 from agent.api.meta import Data
-from agent.cli.install.ssh import Option, Target, known_hosts_options
+from agent.cli.install.ssh import Option, SshTarget, known_hosts_options
 from agent.runtime.documents import convert, load_written, read_stream, read_text
 
 _API_VERSION = "k0sctl.k0sproject.io/v1beta1"
@@ -22,7 +22,7 @@ _HOST_KEY = re.compile(r"[\w@.-]+ [A-Za-z0-9+/]+=*")
 
 
 class Inventory(NamedTuple):
-    targets: list[Target]
+    targets: list[SshTarget]
     # The name of each host that gets no agent, and the reason.
     left_out: list[tuple[str, str]]
 
@@ -127,7 +127,7 @@ def _add(inventory: Inventory, host: Any, place: str) -> None:
         address = connection.get("address") if isinstance(connection, dict) else None
         inventory.left_out.append((address if isinstance(address, str) else place, reason))
     elif used == ["localhost"]:
-        inventory.targets.append(Target(None))
+        inventory.targets.append(SshTarget(None))
     else:
         written = convert(connection, _Ssh if used == ["ssh"] else _OpenSsh, f"{place}, {used[0]}")
         try:
@@ -152,12 +152,12 @@ def _why_left_out(host: _Host, connection: str) -> str | None:
     return None
 
 
-def _target(written: _Connection) -> Target:
+def _target(written: _Connection) -> SshTarget:
     """Convert a host's `ssh` or `openSSH` section to a login, with the defaults that k0sctl gives each."""
     key = _path(written.key_path)
     options = (*_options(written.options), *known_hosts_options())
     if isinstance(written, _Ssh):
-        return Target(
+        return SshTarget(
             address=written.address.strip("[]"),
             user=written.user or "root",
             # k0sctl lets an ssh config override port 22, since it cannot tell that from its default.
@@ -168,7 +168,7 @@ def _target(written: _Connection) -> Target:
         )
     assert isinstance(written, _OpenSsh)
     user, _, address = written.address.rpartition("@")
-    return Target(
+    return SshTarget(
         address, written.user or user or None, written.port, key, _path(written.config_path), options
     )
 

@@ -43,7 +43,7 @@ class Package(NamedTuple):
     sha256: str
 
 
-class System(NamedTuple):
+class Platform(NamedTuple):
     """What decides a host's package."""
 
     # ID and ID_LIKE of /etc/os-release.
@@ -104,7 +104,7 @@ def version_order(version: str) -> tuple[list[int], int, int]:
     return release, _STAGES.index(found["stage"]), int(found["number"] or 0)
 
 
-def choose(packages: list[Package], system: System) -> Package:
+def choose(packages: list[Package], system: Platform) -> Package:
     if system.glibc is None:
         raise AgentError(
             "it has no glibc, which the packages need",
@@ -122,7 +122,7 @@ def choose(packages: list[Package], system: System) -> Package:
     raise AgentError(f"no {' or '.join(formats)} for {arch} was given{why}", "Add one to --package.")
 
 
-def _formats(system: System) -> list[Format]:
+def _formats(system: Platform) -> list[Format]:
     """The formats that suit the host, best first."""
     # Another format would put a second agent beside the first.
     if system.installed:

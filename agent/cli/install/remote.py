@@ -11,7 +11,7 @@ from agent.api.errors import AgentError
 from agent.api.host import Role, State
 from agent.api.meta import Data
 from agent.cli.install import ssh
-from agent.cli.install.packages import Format, Package, System
+from agent.cli.install.packages import Format, Package, Platform
 
 _AS_ROOT = """\
 [ "$(id -u)" != 0 ] || exec "$@"
@@ -41,8 +41,8 @@ class Status(Data):
 
 
 @dataclass(frozen=True)
-class Facts:
-    system: System
+class HostFindings:
+    system: Platform
     has_init: bool
     # Whether the agent is installed, but from none of the packages.
     installed_otherwise: bool
@@ -72,27 +72,29 @@ class Facts:
         return self.slot
 
 
-def look(target: ssh.Target) -> Facts:
+def look(target: ssh.SshTarget) -> HostFindings:
     return _run(target, "look", timeout=_LOOK_TIMEOUT)
 
 
-def send(target: ssh.Target, package: Package) -> Facts:
+def send(target: ssh.SshTarget, package: Package) -> HostFindings:
     return _run(target, "receive", package.sha256, stdin=package.path)
 
 
-def install(target: ssh.Target, package: Package) -> Facts:
+def install(target: ssh.SshTarget, package: Package) -> HostFindings:
     """Install a package that has been sent."""
     return _run(target, "install", package.sha256, package.format)
 
 
-def _run(target: ssh.Target, *words: str, timeout: float = _WORK_TIMEOUT, stdin: Path | None = None) -> Facts:
+def _run(
+    target: ssh.SshTarget, *words: str, timeout: float = _WORK_TIMEOUT, stdin: Path | None = None
+) -> HostFindings:
     """Run host.sh as root on the host with these arguments, and return the facts that it prints."""
     script = (files(__package__) / "host.sh").read_text()
     command = ["sh", "-c", _AS_ROOT, "sh", "sh", "-c", script, "sh", *words]
     return parse_facts(ssh.run(target, command, timeout, stdin))
 
 
-def parse_facts(output: str) -> Facts:
+def parse_facts(output: str) -> HostFindings:
     """Parse the `k0s-agent: KEY=VALUE` lines that host.sh prints, and raise any error that they report."""
     found = dict(re.findall(r"k0s-agent: (\w+)=(.+)", output))
     if "error" in found:
@@ -105,8 +107,8 @@ def parse_facts(output: str) -> Facts:
         # An agent that is too broken to report can still be replaced.
         status = Status()
     installed = found.get("installed")
-    return Facts(
-        system=System(
+    return HostFindings(
+        system=Platform(
             distributions=found.get("distributions", "").split(),
             machine=found.get("machine", "unknown"),
             glibc=found.get("glibc"),

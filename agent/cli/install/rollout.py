@@ -11,7 +11,7 @@ from agent.api.errors import AgentError
 from agent.api.units import spoken
 from agent.cli.install import remote
 from agent.cli.install.packages import Package
-from agent.cli.install.ssh import Target, Unreachable
+from agent.cli.install.ssh import NoAnswer, SshTarget
 
 _POLL = 3
 _RETRY = 5
@@ -20,7 +20,7 @@ _START_TIMEOUT = 90
 _FIRST_WATCH = 10
 
 
-class Result(StrEnum):
+class InstallResult(StrEnum):
     PENDING = "Pending"
     WAITING = "Waiting"
     INSTALLED = "Installed"
@@ -34,16 +34,16 @@ class Result(StrEnum):
 class Visit:
     """One host that is to get the package, and how far it has come."""
 
-    target: Target
+    target: SshTarget
     package: Package
     # As the host was before anything changed.
-    before: remote.Facts
-    result: Result = Result.PENDING
+    before: remote.HostFindings
+    result: InstallResult = InstallResult.PENDING
     message: str | None = None
     sent: bool = False
 
 
-class Rollout:
+class Installation:
     def __init__(self, parallel: int, timeout: float, ignore_turns: bool, tell: Callable[[Visit, str], None]):
         self._parallel, self._timeout, self._ignore_turns, self._tell = parallel, timeout, ignore_turns, tell
         self._first_succeeded = False
@@ -67,7 +67,7 @@ class Rollout:
         deadline = time.monotonic() + self._timeout
         while True:
             self._round(pool, left)
-            waiting = [visit for visit in left if visit.result is Result.WAITING]
+            waiting = [visit for visit in left if visit.result is InstallResult.WAITING]
             if len(waiting) < len(left):
                 deadline = time.monotonic() + self._timeout
             if self._stop.is_set() or not waiting or time.monotonic() >= deadline:
@@ -92,12 +92,12 @@ class Rollout:
             return
         try:
             if obstacle := self._prepare(visit):
-                self._record(visit, Result.WAITING, f"passed over for now: {obstacle}")
+                self._record(visit, InstallResult.WAITING, f"passed over for now: {obstacle}")
             elif not self._stop.is_set():
                 self._install(visit)
         except AgentError as error:
             self._stop.set()
-            self._record(visit, Result.FAILED, str(error))
+            self._record(visit, InstallResult.FAILED, str(error))
 
     def _prepare(self, visit: Visit) -> str | None:
         """Send the package, and return what keeps the host from installing it now, if anything does."""
@@ -105,7 +105,7 @@ class Rollout:
             facts = remote.look(visit.target) if visit.sent else None
             if facts is None or visit.package.sha256 not in facts.inbox:
                 facts = remote.send(visit.target, visit.package)
-        except Unreachable as error:
+        except NoAnswer as error:
             # The host answered at the start, so it may be rebooting in its turn.
             return f"it cannot be reached: {error.cause}"
         visit.sent = True
@@ -113,17 +113,19 @@ class Rollout:
 
     def _install(self, visit: Visit) -> None:
         """Install the package that was sent, and wait until the new agent runs. The first host is watched longer."""
-        if visit.result is Result.PENDING:
+        if visit.result is InstallResult.PENDING:
             self._tell(visit, f"installing {visit.package.path.name}")
         try:
             facts = remote.install(visit.target, visit.package)
-        except Unreachable as error:
+        except NoAnswer as error:
             raise AgentError(
                 f"the connection was lost during the installation: {error.cause}",
                 "The installation may have ended well. Run this command again to find out.",
             ) from None
         if facts.locked:
-            self._record(visit, Result.WAITING, "passed over for now: another package manager is running")
+            self._record(
+                visit, InstallResult.WAITING, "passed over for now: another package manager is running"
+            )
             return
         facts = _until_running(visit, facts)
         if not self._first_succeeded:
@@ -131,10 +133,10 @@ class Rollout:
             self._first_succeeded = True
         new, old = visit.package.version, visit.before.version
         replaced = f", in place of {old}" if old not in (None, new) else ""
-        result = Result.UPDATED if visit.before.system.installed else Result.INSTALLED
+        result = InstallResult.UPDATED if visit.before.system.installed else InstallResult.INSTALLED
         self._record(visit, result, f"{new} is running{replaced}")
 
-    def _record(self, visit: Visit, result: Result, message: str) -> None:
+    def _record(self, visit: Visit, result: InstallResult, message: str) -> None:
         if (visit.result, visit.message) != (result, message):
             visit.result, visit.message = result, message
             self._tell(visit, message)
@@ -147,7 +149,7 @@ def _order(visit: Visit) -> tuple[bool, bool]:
     return visit.before.version != visit.package.version, not visit.before.status.is_controller
 
 
-def _until_running(visit: Visit, facts: remote.Facts) -> remote.Facts:
+def _until_running(visit: Visit, facts: remote.HostFindings) -> remote.HostFindings:
     deadline = time.monotonic() + _START_TIMEOUT
     while problem := _problem(visit, facts):
         if time.monotonic() >= deadline:
@@ -157,7 +159,7 @@ def _until_running(visit: Visit, facts: remote.Facts) -> remote.Facts:
     return facts
 
 
-def _watch(visit: Visit, first: remote.Facts) -> None:
+def _watch(visit: Visit, first: remote.HostFindings) -> None:
     """Wait a moment, and raise an error if the new agent has exited or restarted since the reading `first`."""
     time.sleep(_FIRST_WATCH)
     facts = remote.look(visit.target)
@@ -165,7 +167,7 @@ def _watch(visit: Visit, first: remote.Facts) -> None:
         raise AgentError("the new agent started, and then exited", _remedy(facts))
 
 
-def _problem(visit: Visit, facts: remote.Facts) -> str | None:
+def _problem(visit: Visit, facts: remote.HostFindings) -> str | None:
     """Return why the newly installed agent does not count as working yet, or None if it does."""
     status = facts.status
     if status.daemon != "up":
@@ -177,5 +179,5 @@ def _problem(visit: Visit, facts: remote.Facts) -> str | None:
     return None
 
 
-def _remedy(facts: remote.Facts) -> str:
+def _remedy(facts: remote.HostFindings) -> str:
     return facts.status.daemon_remedy or "See `agentctl status` and the agent's log on that host."

@@ -36,12 +36,12 @@ _SPECIAL_IN_PATH = re.compile(r'["\\]|\$\{')
 _LOGIN = re.compile(r"(?:(?P<user>.*)@)?(?:(?P<address>\[.*\]|[^:]*):(?P<port>[0-9]{1,5})|(?P<bare>.*))")
 
 
-class Unreachable(AgentError):
+class NoAnswer(AgentError):
     """The host gave no answer, as during a reboot."""
 
 
 @dataclass(frozen=True)
-class Target:
+class SshTarget:
     """How to log in to a host. A field that is None is left to the operator's ssh config."""
 
     # None is this machine, which needs no ssh.
@@ -51,7 +51,7 @@ class Target:
     key: Path | None = None
     config: Path | None = None
     options: tuple[Option, ...] = ()
-    bastion: "Target | None" = None
+    bastion: "SshTarget | None" = None
 
     def __post_init__(self) -> None:
         if self.address is not None and not _ADDRESS.fullmatch(self.address):
@@ -117,12 +117,12 @@ def known_hosts_options() -> tuple[Option, ...]:
     return (("UserKnownHostsFile", path_option(Path(path))),) if path and path != os.devnull else ()
 
 
-def parse_login(text: str) -> Target:
+def parse_login(text: str) -> SshTarget:
     """Parse `[USER@]HOST[:PORT]`."""
     found = _LOGIN.fullmatch(text)
     if found is None:
         raise BadInput(f"{text!r} is not of the form USER@HOST")
-    return Target(
+    return SshTarget(
         address=(found["address"] or found["bare"] or "").strip("[]"),
         user=found["user"],
         port=int(found["port"]) if found["port"] else None,
@@ -130,7 +130,7 @@ def parse_login(text: str) -> Target:
     )
 
 
-def run(target: Target, words: list[str], timeout: float, stdin: Path | None = None) -> str:
+def run(target: SshTarget, words: list[str], timeout: float, stdin: Path | None = None) -> str:
     """Run a command on the host, and return its output."""
     with open(stdin or os.devnull, "rb") as source:
         try:
@@ -149,7 +149,7 @@ def run(target: Target, words: list[str], timeout: float, stdin: Path | None = N
         except FileNotFoundError:
             raise AgentError("this machine has no `ssh` command", "Install OpenSSH's client.") from None
         except subprocess.TimeoutExpired:
-            raise Unreachable(f"no answer came in {timeout:g}s") from None
+            raise NoAnswer(f"no answer came in {timeout:g}s") from None
     if done.returncode == _SSH_FAILED:
         raise _ssh_failure(target, done.stderr)
     if done.returncode:
@@ -157,7 +157,7 @@ def run(target: Target, words: list[str], timeout: float, stdin: Path | None = N
     return done.stdout
 
 
-def _ssh_failure(target: Target, stderr: str) -> AgentError:
+def _ssh_failure(target: SshTarget, stderr: str) -> AgentError:
     """Explain why ssh failed. Only a failure that is not about a host key or the login counts as Unreachable."""
     if changed := re.search(r"[Hh]ost key for (\S+) has changed", stderr):
         return AgentError(
@@ -171,7 +171,7 @@ def _ssh_failure(target: Target, stderr: str) -> AgentError:
         )
     if re.search(r"Permission denied|authentication failures", stderr):
         return AgentError(_last_lines(stderr), "A key that has a passphrase must be in ssh-agent.")
-    return Unreachable(f"ssh failed: {_last_lines(stderr) or 'it gave no reason'}")
+    return NoAnswer(f"ssh failed: {_last_lines(stderr) or 'it gave no reason'}")
 
 
 def _last_lines(text: str) -> str:

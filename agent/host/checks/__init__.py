@@ -25,7 +25,7 @@ _MOST_CHARACTERS = 4000
 
 
 @dataclass(frozen=True)
-class Check:
+class PreflightCheck:
     run: Callable[[Context], Verdict | None]
     applies: Callable[[Install], bool] = lambda _: True
     # The result to report if the check raises an exception.
@@ -50,25 +50,27 @@ _controls = attrgetter("role.controls")
 _runs_kubelet = attrgetter("role.runs_kubelet")
 
 CHECKS = {
-    "service": Check(service.service),
-    "flags": Check(service.flags),
-    "placement": Check(service.placement),
-    "disk": Check(machine.disk, every_stop=True),
-    "config": Check(config.config, _controls, every_stop=True),
-    "arguments": Check(arguments.arguments, on_error=Result.WARN),
-    "sysinfo": Check(machine.sysinfo, every_stop=True),
-    "api": Check(cluster.api),
-    "node-name": Check(cluster.node_name, _runs_kubelet),
-    "kubelet-certificate": Check(cluster.kubelet_certificate, _runs_kubelet),
+    "service": PreflightCheck(service.service),
+    "flags": PreflightCheck(service.flags),
+    "placement": PreflightCheck(service.placement),
+    "disk": PreflightCheck(machine.disk, every_stop=True),
+    "config": PreflightCheck(config.config, _controls, every_stop=True),
+    "arguments": PreflightCheck(arguments.arguments, on_error=Result.WARN),
+    "sysinfo": PreflightCheck(machine.sysinfo, every_stop=True),
+    "api": PreflightCheck(cluster.api),
+    "node-name": PreflightCheck(cluster.node_name, _runs_kubelet),
+    "kubelet-certificate": PreflightCheck(cluster.kubelet_certificate, _runs_kubelet),
     # A controller reads its token only until it has joined, and makes its own kubelet's.
-    "join-token": Check(cluster.join_token, lambda install: install.role is Role.WORKER, every_stop=True),
-    "worker-config": Check(cluster.worker_config, _runs_kubelet),
-    "skew": Check(cluster.skew),
-    "etcd": Check(cluster.etcd, lambda install: _controls(install) and uses_etcd(install)),
-    "controllers": Check(cluster.controllers, _controls),
-    "hazards": Check(hazards.hazards, every_stop=True),
-    "boot": Check(reboot.boot),
-    "host-paths": Check(machine.host_paths, _runs_kubelet, on_error=Result.WARN),
+    "join-token": PreflightCheck(
+        cluster.join_token, lambda install: install.role is Role.WORKER, every_stop=True
+    ),
+    "worker-config": PreflightCheck(cluster.worker_config, _runs_kubelet),
+    "skew": PreflightCheck(cluster.skew),
+    "etcd": PreflightCheck(cluster.etcd, lambda install: _controls(install) and uses_etcd(install)),
+    "controllers": PreflightCheck(cluster.controllers, _controls),
+    "hazards": PreflightCheck(hazards.hazards, every_stop=True),
+    "boot": PreflightCheck(reboot.boot),
+    "host-paths": PreflightCheck(machine.host_paths, _runs_kubelet, on_error=Result.WARN),
 }
 
 
@@ -99,7 +101,7 @@ def _finding(name: str, context: Context) -> Finding | None:
     return Finding(name, verdict.result, verdict.finding[:_MOST_CHARACTERS], verdict.remedy)
 
 
-def _verdict(check: Check, context: Context) -> Verdict | None:
+def _verdict(check: PreflightCheck, context: Context) -> Verdict | None:
     """Run a check for one k0s version, and turn any exception into a verdict. None if the check does not apply."""
     try:
         return check.run(context) if check.applies(context.install) else None

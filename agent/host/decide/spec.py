@@ -11,7 +11,16 @@ from agent.api.run import SystemImages
 from agent.host.decide import hooks, orders, preparation
 from agent.host.decide.jobs import Backoff, Job
 from agent.host.state import tasks
-from agent.host.state.decision import Directories, Images, JobState, Look, Preparation, SpecMemory, Tidy, Todo
+from agent.host.state.decision import (
+    Directories,
+    ImageJobs,
+    JobState,
+    Look,
+    Preparation,
+    SpecMemory,
+    Tidy,
+    Todo,
+)
 from agent.host.state.journal import Journal
 from agent.host.state.observation import K0s, Observation, Running
 from agent.k0s.install import Install
@@ -174,8 +183,8 @@ def _next_directory_check(known: Mapping[DirectorySet, Directories], wanted: lis
 
 
 def _keep_images(
-    seen: Observation, was: Images, spec: HostSpec, ready: Preparation | None, running: Running | None
-) -> tuple[Images, Todo]:
+    seen: Observation, was: ImageJobs, spec: HostSpec, ready: Preparation | None, running: Running | None
+) -> tuple[ImageJobs, Todo]:
     """List the system images of the upcoming releases, and pull the images that the Host's spec names."""
     if running is None:
         return was, Todo()
@@ -186,7 +195,9 @@ def _keep_images(
         pull_task = tasks.GetImages(spec.images, running.install) if spec.images else None
     listing, to_list = _repeat(seen, _LIST_IMAGES, was.listing, list_task)
     pulling, to_pull = _repeat(seen, _PULL_IMAGES, was.pulling, pull_task)
-    images = Images(listing, pulling, _image_list(spec, listing.result), _image_status(spec, pulling.result))
+    images = ImageJobs(
+        listing, pulling, _image_list(spec, listing.result), _image_status(spec, pulling.result)
+    )
     return images, to_list + to_pull
 
 

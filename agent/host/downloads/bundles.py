@@ -22,7 +22,7 @@ from agent.api.units import some, spoken
 from agent.host.downloads.remote import Remote
 from agent.host.downloads.signature import Unsigned
 from agent.host.downloads.staging import bundle_file, images_folder, placed_in, places_for
-from agent.host.downloads.transfer import BUNDLE, Progress, Proof, arriving, fetch
+from agent.host.downloads.transfer import BUNDLE, Progress, Verifier, arriving, fetch
 from agent.host.downloads.urls import check_allowed, is_listed
 from agent.host.files.placement import explained, make_staging_folder, staging_folder
 from agent.host.state.values import StagedBundle
@@ -103,7 +103,10 @@ def fetch_bundle(
         )
     check_allowed(source.url, config.allowed_urls)
     images = images_folder(install.data_dir)
-    remote, proof = Remote(config.allowed_urls, config.downloads), Proof(source, run, staging_folder(images))
+    remote, proof = (
+        Remote(config.allowed_urls, config.downloads),
+        Verifier(source, run, staging_folder(images)),
+    )
     unsigned = is_listed(source.url, config.unsigned_bundle_urls)
     if unsigned:
         config = replace(config, trusted_keys=())

@@ -24,7 +24,7 @@ from agent.host.downloads.staging import (
     placed_in,
     staged_file,
 )
-from agent.host.downloads.transfer import Proof, partial_file
+from agent.host.downloads.transfer import Verifier, partial_file
 from agent.host.files import placement
 from agent.host.state.journal import run_of
 from agent.host.state.values import Kept, Staged
@@ -274,7 +274,7 @@ def _files_of_step(install: Install, step: Step, running: str) -> dict[str, set[
     downloads += [(source, images) for source in step.bundles]
     files: dict[str, set[Path]] = {}
     for source, beside in downloads:
-        proof = Proof(source, run_of(step), placement.staging_folder(beside))
+        proof = Verifier(source, run_of(step), placement.staging_folder(beside))
         if (sha256 := proof.known_sha256()) is None:
             return None
         bundles = [bundle_file(install, sha256, unsigned) for unsigned in (False, True)]

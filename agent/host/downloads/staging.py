@@ -18,7 +18,7 @@ from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
 from agent.api.masking import mask
 from agent.host.downloads.remote import Remote
-from agent.host.downloads.transfer import BINARY, Progress, Proof, arriving, check_architecture, fetch
+from agent.host.downloads.transfer import BINARY, Progress, Verifier, arriving, check_architecture, fetch
 from agent.host.downloads.urls import check_allowed
 from agent.host.files import placement
 from agent.host.state.values import Staged
@@ -84,7 +84,7 @@ def stage(
         raise problem
     remote, proof = (
         Remote(config.allowed_urls, config.downloads),
-        Proof(source, run, placement.staging_folder(binary)),
+        Verifier(source, run, placement.staging_folder(binary)),
     )
     sha256, signature = proof.obtain(config, remote)
     path = staged_file(binary, sha256)

@@ -243,7 +243,7 @@ def listed_sha256(data: bytes, name: str, origin: str) -> str:
 
 
 @dataclass(frozen=True)
-class Proof:
+class Verifier:
     """Obtains and checks the checksum and the signature of a download.
 
     Both are saved beside the file, so that it can be verified again later without contacting the mirror.

@@ -223,7 +223,7 @@ class Preparation(Struct, frozen=True):
     hook_failure: str | None = None
 
 
-class Images(Struct, frozen=True):
+class ImageJobs(Struct, frozen=True):
     listing: JobState = JobState()
     pulling: JobState = JobState()
     listed: api.ImageList | None = None
@@ -245,7 +245,7 @@ class SpecMemory(Struct, frozen=True):
     preparation: Preparation | None = None
     # Whether the staged files that the step does not need have been removed.
     tidy: bool = False
-    images: Images = Images()
+    images: ImageJobs = ImageJobs()
     directories: Mapping[api.DirectorySet, Directories] = {}
     # None on a host that has no `before-drain` hooks.
     drain_hooks: api.DrainHooks | None = None

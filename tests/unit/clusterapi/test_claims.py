@@ -10,7 +10,7 @@ import pytest
 from agent.api.errors import AgentError
 from agent.clusterapi import clients, objects
 from agent.clusterapi.objects import Texts
-from agent.clusterapi.server import Hooks
+from agent.clusterapi.server import HookHandlers
 from agent.clusterapi.view import k0s_version
 from tests.clusterapi import requests
 from tests.sim.cluster import NEW, OLD, SimCluster
@@ -24,7 +24,9 @@ def claimed(updater, old, new, kind="K0sWorkerConfig", configs=({}, {})):
         side["machine"]["metadata"]["name"] = "m-w1"
         side["machine"]["spec"]["bootstrap"]["configRef"]["kind"] = kind
         side["bootstrapConfig"]["spec"] |= config
-    answer = Hooks(None, updater).can_update_machine(msgspec.convert(request, objects.CanUpdateMachine))
+    answer = HookHandlers(None, updater).can_update_machine(
+        msgspec.convert(request, objects.CanUpdateMachine)
+    )
     patches = requests.patches(json.loads(msgspec.json.encode(answer)))
     assert all(each.keys() == {"spec"} and each["spec"].keys() == {"version"} for each in patches.values())
     return {name: each["spec"]["version"] for name, each in patches.items()} or answer["message"]

@@ -41,7 +41,7 @@ def look(tmp_path, monkeypatch):
             before=replace(BEFORE, kept=kept, config_text="new"),
             failure=failure,
         )
-        facts = switch.Observer(None).facts(attempt, released=False)
+        facts = switch.AttemptObserver(None).facts(attempt, released=False)
         changed = facts.tampered.removeprefix("someone else has changed ").removeprefix(f"{tmp_path}/")
         return facts.old_files, facts.new_files, changed
 

@@ -39,7 +39,7 @@ def rig(monkeypatch):
     monkeypatch.setattr(monitor, "uptime", lambda: rig.now)
     # A probe that has an answer is waited for, however busy the machine is.
     monkeypatch.setattr(monitor, "ends_within", lambda future, _: rig.waits and future.result() is not None)
-    observer = switch.Observer(None)
+    observer = switch.AttemptObserver(None)
     attempt = at(AttemptState.PROBATION, boot=this_boot(), install=replace(INSTALL, role=Role.CONTROLLER))
 
     def facts(*answers, **changes):

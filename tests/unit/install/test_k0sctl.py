@@ -9,7 +9,7 @@ import pytest
 
 from agent.api.errors import AgentError, BadInput
 from agent.cli.install.k0sctl import read_inventory, substitute
-from agent.cli.install.ssh import Target, Unreachable, parse_login, run
+from agent.cli.install.ssh import NoAnswer, SshTarget, parse_login, run
 
 HEAD = "apiVersion: k0sctl.k0sproject.io/v1beta1\nkind: Cluster\nspec:\n  hosts:\n"
 REAL = """\
@@ -78,12 +78,12 @@ def settings(command):
 def test_a_file_with_every_kind_of_host(tmp_path, ending, encoding):
     inventory = read(REAL.replace("\n", ending), encoding)
 
-    login = {"key": Path("/home/ann/.ssh/prod"), "bastion": Target("gate.example", "root", 2200)}
+    login = {"key": Path("/home/ann/.ssh/prod"), "bastion": SshTarget("gate.example", "root", 2200)}
     assert inventory.targets == [
-        Target("10.0.0.1", "ubuntu", **login),
-        Target("fd00::2", "ubuntu", 2222, **login),
-        Target("edge", "core", config=tmp_path / "ssh/config", options=(("Compression", "yes"),)),
-        Target(None),
+        SshTarget("10.0.0.1", "ubuntu", **login),
+        SshTarget("fd00::2", "ubuntu", 2222, **login),
+        SshTarget("edge", "core", config=tmp_path / "ssh/config", options=(("Compression", "yes"),)),
+        SshTarget(None),
     ]
     assert [name for name, _ in inventory.left_out] == ["10.0.0.9", "win1", "win2"]
 
@@ -92,7 +92,7 @@ def test_json_on_standard_input(monkeypatch):
     text = '{"apiVersion": "k0sctl.k0sproject.io/v1beta1", "kind": "Cluster", "spec": {"hosts": [{"localhost": true}]}}'
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
 
-    assert read_inventory("-").targets == [Target(None)]
+    assert read_inventory("-").targets == [SshTarget(None)]
 
 
 @pytest.mark.parametrize(
@@ -183,10 +183,10 @@ def test_each_bastion_gets_its_own_login_and_the_check_of_host_keys(monkeypatch)
 @pytest.mark.parametrize(
     ("text", "target", "name"),
     [
-        ("c1", Target("c1"), "c1"),
-        ("ann@corp.example@c1:2222", Target("c1", "ann@corp.example", 2222), "c1:2222"),
-        ("root@fd00::22", Target("fd00::22", "root"), "fd00::22"),
-        ("[fd00::1]:23", Target("fd00::1", port=23), "[fd00::1]:23"),
+        ("c1", SshTarget("c1"), "c1"),
+        ("ann@corp.example@c1:2222", SshTarget("c1", "ann@corp.example", 2222), "c1:2222"),
+        ("root@fd00::22", SshTarget("fd00::22", "root"), "fd00::22"),
+        ("[fd00::1]:23", SshTarget("fd00::1", port=23), "[fd00::1]:23"),
     ],
 )
 def test_a_login_on_the_command_line(text, target, name):
@@ -215,5 +215,5 @@ def test_a_refused_login_is_not_taken_for_a_reboot(tmp_path, monkeypatch, stderr
     monkeypatch.setenv("PATH", str(tmp_path))
 
     with pytest.raises(AgentError, match=cause) as raised:
-        run(Target("a"), ["true"], 60)
-    assert isinstance(raised.value, Unreachable) == worth_waiting
+        run(SshTarget("a"), ["true"], 60)
+    assert isinstance(raised.value, NoAnswer) == worth_waiting

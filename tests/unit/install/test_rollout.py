@@ -9,7 +9,7 @@ import pytest
 
 from agent.api.errors import AgentError, BadInput
 from agent.cli.install import rollout, ssh
-from agent.cli.install.packages import Format, System, choose, read_packages, version_order
+from agent.cli.install.packages import Format, Platform, choose, read_packages, version_order
 from agent.cli.main import main
 
 FILES = {
@@ -19,7 +19,7 @@ FILES = {
     "k0s-agent-2.0-linux-amd64.tar.gz": b"\x1f\x8b",
     "k0s_agent-2.0-py3-none-any.whl": b"PK",
 }
-DOWN = ssh.Unreachable("Connection refused")
+DOWN = ssh.NoAnswer("Connection refused")
 
 
 @dataclass
@@ -189,7 +189,7 @@ def test_ctrl_c_starts_no_other_host_and_says_what_is_left(install):
 
 
 def system(distributions, machine="x86_64", glibc="2.28", writable_usr=True, installed=None):
-    return System(distributions.split(), machine, glibc, writable_usr, installed)
+    return Platform(distributions.split(), machine, glibc, writable_usr, installed)
 
 
 @pytest.mark.parametrize(
