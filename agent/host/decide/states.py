@@ -28,6 +28,8 @@ SHUTDOWN_TIMEOUT = 1800
 START_TIMEOUT = 120
 # Seconds between a start that the init system refused and the next one.
 START_AGAIN = 2
+# Seconds between two counts of the controllers' Leases by each k0s controller.
+CONTROLLERS_COUNTED_EVERY = 10
 MOST_STARTS = 3
 MOST_BOOTS = 3
 
@@ -185,6 +187,8 @@ def _start(attempt: Attempt, timers: Timers, facts: Facts) -> Transition:
     if _has_started(attempt, facts):
         verify = AttemptState.VERIFY_OLD if attempt.going_back else AttemptState.VERIFY
         return Transition(enter(replace(attempt, incoming=facts.process), verify, facts))
+    if absence := _awaiting_count_of_controllers(attempt, facts):
+        return Transition(attempt, wait=absence)
     wait = TimedWait(Code.STARTING, "starting k0s", BY_ITSELF, deadline)
     just_refused = attempt.starts and facts.effect_error and facts.now < attempt.state_began + START_AGAIN
     if just_refused or (service.changing and facts.now < deadline):
@@ -194,6 +198,22 @@ def _start(attempt: Attempt, timers: Timers, facts: Facts) -> Transition:
         return give_up(attempt, facts, f"k0s did not start: {reason}")
     counted = replace(attempt, starts=attempt.starts + 1, state_began=facts.now)
     return Transition(counted, effect=Effect.START, wait=wait)
+
+
+def _awaiting_count_of_controllers(attempt: Attempt, facts: Facts) -> TimedWait | None:
+    """The wait that keeps a controller down until the others have counted it as absent, or None if k0s may start.
+
+    A starting controller tells konnectivity's agents that it is the only one, and then restarts its server. An
+    agent that heard this never connects to it again. k0s repairs that only if another controller saw the count change.
+    """
+    before, until = attempt.before, attempt.state_began + CONTROLLERS_COUNTED_EVERY
+    counted_by_others = before and before.baseline.tunnels and before.baseline.other_tunnel_servers
+    if not counted_by_others or attempt.starts or attempt.has_booted or facts.now >= until:
+        return None
+    reason = (
+        "waiting until the other controllers notice that k0s has stopped, so that konnectivity reconnects"
+    )
+    return TimedWait(Code.STARTING, reason, BY_ITSELF, until)
 
 
 def _has_started(attempt: Attempt, facts: Facts) -> bool:

@@ -15,7 +15,7 @@ from agent.api.units import some
 from agent.host.clock import earliest_boot_time
 from agent.host.health import controller, node
 from agent.host.health.network import Network, read_network, virtual_ips
-from agent.host.health.tunnels import Tunnels, has_tunnels
+from agent.host.health.tunnels import Tunnels, has_other_servers, has_tunnels
 from agent.host.state.values import Baseline
 from agent.k0s import selinux
 from agent.k0s.etcd import etcd_view
@@ -86,6 +86,7 @@ def take_baseline(install: Install, client: Client, k0s: Process | None = None) 
             revisions=node.system_revisions(resident),
             down=controller.not_working(install, k0s, client) if k0s else (),
             tunnels=k0s is not None and has_tunnels(install, k0s, client),
+            other_tunnel_servers=k0s is not None and has_other_servers(install, k0s),
         )
     except (OSError, ValueError) as error:
         raise AgentError(f"cannot record what works before the restart: {error}") from error

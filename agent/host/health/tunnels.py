@@ -16,7 +16,7 @@ from agent.host.clock import uptime
 from agent.host.health.node import NODE_POD, NodePod
 from agent.k0s import system
 from agent.k0s.install import Install, Process
-from agent.k0s.process import child
+from agent.k0s.process import child, command_line
 from agent.kube.client import Client, decode
 
 T = TypeVar("T", bound=Object)
@@ -55,6 +55,13 @@ def has_tunnels(install: Install, k0s: Process, client: Client) -> bool:
             return False
         time.sleep(1)
     return True
+
+
+def has_other_servers(install: Install, k0s: Process) -> bool:
+    """Whether k0s has told this controller's konnectivity server that it is one of several."""
+    server = child(install, k0s, "konnectivity-server")
+    flags = dict(word.partition("=")[::2] for word in command_line(server)) if server else {}
+    return flags.get("--server-count", "1") != "1"
 
 
 class Tunnels:

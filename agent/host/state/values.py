@@ -80,3 +80,5 @@ class Baseline(Data, frozen=True):
     down: tuple[str, ...] = ()
     # Whether this controller's konnectivity server had a tunnel to a Node.
     tunnels: bool = False
+    # Whether that server had been told of other controllers.
+    other_tunnel_servers: bool = False

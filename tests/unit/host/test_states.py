@@ -8,6 +8,7 @@ from agent.host.decide.states import decide
 from agent.host.decide.transitions import give_up
 from agent.host.state.decision import Timers
 from agent.host.state.journal import AttemptState
+from agent.host.state.values import Baseline
 from agent.k0s.init.service import ServiceState
 from tests.unit.host.kit import (
     BEFORE,
@@ -179,6 +180,33 @@ def test_starting(starts, facts, expected):
     assert gist(move) == expected
     if expected == "Start START":
         assert move.attempt.starts == starts + 1
+
+
+ABSENCES = {
+    "one of several stays down": (True, True, {}, 9, "Start waits:Starting"),
+    "until the others have counted": (True, True, {}, 10, "Start START"),
+    "on the way back too": (
+        True,
+        True,
+        {"state": AttemptState.START_OLD, "failure": "x"},
+        0,
+        "StartOld waits:Starting",
+    ),
+    "not if it had no tunnel": (False, True, {}, 0, "Start START"),
+    "not the only controller": (True, False, {}, 0, "Start START"),
+    "not before a second try": (True, True, {"starts": 1}, 0, "Start START"),
+    "not after a boot": (True, True, {"boots": 1}, 0, "Start START"),
+}
+
+
+@pytest.mark.parametrize(("tunnels", "others", "changes", "seconds", "expected"), **table(ABSENCES))
+def test_a_controller_with_tunnels_stays_down_until_the_others_notice(
+    tunnels, others, changes, seconds, expected
+):
+    before = replace(BEFORE, baseline=Baseline(tunnels=tunnels, other_tunnel_servers=others))
+    attempt = replace(at(AttemptState.START, before=before), **changes)
+
+    assert gist(decide(attempt, FRESH, seen(seconds, DOWN, None, "new"))) == expected
 
 
 def test_a_failed_start_keeps_the_exit_status_and_a_failed_rollback_keeps_both():
