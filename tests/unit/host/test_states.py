@@ -104,19 +104,19 @@ BACKWARD = {
     "stops the new k0s": (BACK, FRESH, seen(0, UP, NEW, "new"), "StopNew STOP"),
     "and its crash loop": (BACK, FRESH, seen(0, RESPAWNING, None, "new"), "StopNew STOP"),
     "even with no slot": (BACK, FRESH, seen(999, UP, NEW, "new", released=True), "StopNew STOP"),
-    "restores": (BACK, ASKED, seen(1, DOWN, None, "new"), "StopNew RESTORE"),
+    "restores": (BACK, ASKED, seen(1, DOWN, None, "new"), "StopNew REVERT"),
     "after a stop that complained": (
         BACK,
         ASKED,
         seen(11, DOWN, None, "new", effect_error="x"),
-        "StopNew RESTORE",
+        "StopNew REVERT",
     ),
     "starts the old": (BACK, PLACING, seen(1, DOWN), "StartOld"),
     "a replay leaves the old one running": (BACK, FRESH, seen(1, UP, THIRD), "StartOld"),
     "a failed restore": (BACK, PLACING, seen(1, DOWN, None, "new", effect_error="gone"), "Stranded START"),
     "tampering": (BACK, FRESH, seen(0, UP, NEW, "mixed", tampered=EDITED), "Stranded"),
     "etcd has not moved": (RISKY, FRESH, seen(0, UP, NEW, "new", datastore="3.5.0"), "StopNew STOP"),
-    "nor after the stop": (RISKY, ASKED, seen(2, DOWN, None, "new", datastore="3.5.0"), "StopNew RESTORE"),
+    "nor after the stop": (RISKY, ASKED, seen(2, DOWN, None, "new", datastore="3.5.0"), "StopNew REVERT"),
     "etcd has moved": (RISKY, FRESH, seen(0, UP, NEW, "new", datastore="3.6.0"), "Stranded"),
     "it moved in the stop": (RISKY, ASKED, seen(2, DOWN, None, "new", datastore="3.6.0"), "Stranded START"),
     "a probe lost in the stop": (RISKY, ASKED, seen(60, STOPPING, NEW, "new"), "StopNew waits:Stopping"),
@@ -153,7 +153,7 @@ def test_a_migrated_datastore_strands_the_host_and_names_the_backup():
 def test_etcd_is_asked_only_if_the_new_k0s_may_have_run(attempt, may_have_migrated):
     facts = seen(0, DOWN, None, "new")
     back = give_up(replace(attempt, before=MIGRATING), facts, "the disk is full").attempt
-    expected = "StopNew waits:Stopping" if may_have_migrated else "StopNew RESTORE"
+    expected = "StopNew waits:Stopping" if may_have_migrated else "StopNew REVERT"
     assert gist(decide(back, FRESH, facts)) == expected
 
 
