@@ -530,7 +530,8 @@ def tunnelled(restarted, monkeypatch, clock):
     """A controller whose konnectivity server answers with the status in `readyz`. Sleeping moves the clock."""
 
     def sleep(seconds):
-        clock.ahead += seconds
+        # Long strides keep the test short enough for the fake leaders' Leases to stay fresh.
+        clock.ahead += 5 * seconds
         host.readyz = 200 if clock.ahead >= host.connects_at else host.readyz
 
     host = restarted(Role.CONTROLLER)

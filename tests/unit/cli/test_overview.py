@@ -136,7 +136,8 @@ def test_a_command_for_another_cluster_never_fails_over_to_this_hosts(monkeypatc
     monkeypatch.setattr(access, "saved_endpoints", lambda: ("https://10.0.0.1:6443",))
 
     def failover_of(server):
-        monkeypatch.setattr(access, "load_kubeconfig", lambda *_, context: SimpleNamespace(server=server))
+        found = SimpleNamespace(server=server, proxy=None)
+        monkeypatch.setattr(access, "load_kubeconfig", lambda *_, **__: found)
         return access.Connection(tmp_path / "kubeconfig")._local_servers
 
     assert failover_of("https://other.example:6443") == ()

@@ -76,7 +76,7 @@ def test_a_release_does_not_start_k0s_on_a_host_that_has_been_told_to_go_down():
 
 
 def test_every_task_that_a_decision_can_ask_for_has_a_result():
-    of_others = {tasks.ReadReleases, tasks.ReadNetwork}
+    of_others = {tasks.ReadReleases, tasks.ReadProven, tasks.Notify, tasks.CheckStep, tasks.ReadNetwork}
 
     assert set(get_args(tasks.Task)) - of_others == children._RESULTS.keys()
 

@@ -22,7 +22,7 @@ COMMANDS = [
 @pytest.mark.parametrize(
     ("line", "offered"),
     [
-        ("agentctl p", "pause purge"),
+        ("agentctl p", "pause proven purge"),
         ("agentctl --v", "--version"),
         ("agentctl -o ", "text json"),
         ("agentctl -o json up", "upgrade"),
