@@ -28,7 +28,8 @@ def names(layout: Layout, version: str, fault: str | None) -> dict[str, str]:
         name.partition("@")[0].rpartition("/")[2].partition(":")[0]: name for name in _ask(k0s, settings)
     }
     if layout.default_pods:
-        return listed
+        # Up to 1.35, k0s lists Calico's images whatever the provider is.
+        return {component: name for component, name in listed.items() if not component.startswith("calico-")}
     found = {}
     for component in _KEYS if layout.system_pods else ["pause"]:
         last = (settings.get(_KEYS[component], {}).get("image") or component).rpartition("/")[2]
