@@ -555,6 +555,19 @@ def test_a_controller_that_had_a_tunnel_is_not_healthy_until_it_has_one_again(tu
     assert tunnelled.examine() == HEALTHY
 
 
+@pytest.mark.parametrize(
+    ("flag", "expected"), [("--server-count=3", True), ("--server-count=1", False), ("--v=1", False)]
+)
+def test_the_baseline_says_whether_konnectivity_knows_of_other_controllers(
+    tunnelled, monkeypatch, flag, expected
+):
+    monkeypatch.setattr(tunnels, "command_line", lambda _: ["konnectivity-server", "--mode=grpc", flag])
+
+    baseline = take_baseline(tunnelled.install, Client(tunnelled.install.kubeconfig), tunnelled.process)
+
+    assert baseline.other_tunnel_servers is expected
+
+
 def test_tunnels_get_time_to_reconnect_when_k0s_restarts_their_server_during_probation(tunnelled, clock):
     tunnelled.record()
     assert tunnelled.examine() == HEALTHY
