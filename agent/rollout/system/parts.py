@@ -238,6 +238,9 @@ class _Workload:
         # A Deployment with no available pod is an outage, whatever the reason.
         if (node and not node.ready) or not (self._daemon_set or self._available):
             return False
+        # A pod with no Node may be waiting for a Node that is down, as CoreDNS's replicas need a Node each.
+        if not pod.spec.node_name and any(each.unreachable for each in self._snapshot.nodes.values()):
+            return False
         since = pod.metadata.deletion_timestamp
         if since is None and not (pod.failure or pod.has_crashed):
             since = pod.metadata.creation_timestamp
