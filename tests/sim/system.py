@@ -75,7 +75,7 @@ class SystemCluster(SimCluster):
         dead = [name for name in self.proxies if self._is_dead(name)]
         available = min(len(self.proxies) - len(dead), 2)
         nodes = (dead if self.template == self._first_template else ["", ""])[: 2 - available]
-        metadata = {"namespace": "kube-system", "labels": {"app": "dns"}}
+        metadata = {"namespace": "kube-system", "labels": {"app": "dns"}, "creationTimestamp": self.api.now}
         pods = [
             {"metadata": metadata | {"name": f"coredns-{at}"}, "spec": {"nodeName": node}}
             for at, node in enumerate(nodes)
