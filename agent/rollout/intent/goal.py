@@ -14,7 +14,7 @@ from agent.api.kinds import refuse_unknown_fields
 from agent.api.meta import PREPARED_LABEL_PREFIX, digest, to_json
 from agent.api.records import KnownFailure
 from agent.api.requests import Expedite, Requests, requests_for, still_in_force, unanswered_expedite
-from agent.api.run import Plan, Run, RunPhase
+from agent.api.run import Plan, Run, RunPhase, Trigger
 from agent.api.upgrade import Expedited, Failure, Follow, Following, Phase, Upgrade, UpgradeSpec
 from agent.api.validation import checked, refuse_empty_hosts
 from agent.api.waits import Wait
@@ -224,7 +224,17 @@ def rolled_back_locally(goal: Goal, snapshot: Cluster) -> list[Member]:
         return []
     members = (snapshot.members.get(name) for name in run.covered if name not in goal.upgrade.status.skipped)
     back = (each for each in members if each and _was_rolled_back_by_hand(each.status))
-    return [each for each in back if each.version and each.version < target and goal.decides(each.name)]
+    below = (each for each in back if each.version and each.version < target and goal.decides(each.name))
+    return [each for each in below if not _overruled_while_absent(each, run)]
+
+
+def _overruled_while_absent(member: Member, run: Run) -> bool:
+    """Whether a person asked for this run after the host's local rollback, and the run went on without the host.
+
+    Such a host still reports its rollback when it returns, though it is only behind.
+    """
+    earlier = any(turn.ended < run.started for turn in member.status.turns[-1:])
+    return earlier and member.name in run.absent and run.trigger in (Trigger.EDIT, Trigger.RETRY)
 
 
 def _was_rolled_back_by_hand(status: HostStatus) -> bool:

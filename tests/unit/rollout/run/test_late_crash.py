@@ -182,3 +182,25 @@ def test_a_host_that_crashes_joins_a_rollback_that_waits_for_the_budget():
     world.stir()
     world.run_for(timedelta(minutes=2))
     assert (world.agents["w1"].version, status(world).run.result) == (FIRST, "Complete")
+
+
+def test_a_local_rollback_that_a_later_edit_overruled_does_not_halt_the_upgrade_when_its_host_returns():
+    world = upgrading()
+    world.run_for(timedelta(minutes=3))
+    worker = world.agents["w3"]
+    worker.roll_back_locally(world.host("w3"))
+    world.record.rolled_back_locally(worker, RELEASE.version)
+    world.stir()
+    world.run_for(timedelta(minutes=1))
+    worker.stop_k0s()
+    world.stir()
+    world.run_for(timedelta(minutes=10))
+    workers = {"maxAbsent": 1, "maxUnavailable": 2}
+    commands.apply(world, "k0s", Build(PATCHES[2]).as_spec() | {"probation": "0s", "workers": workers})
+    world.run_for(timedelta(minutes=10))
+
+    worker.revive()
+    world.stir()
+    world.run_for(timedelta(minutes=10))
+
+    assert (status(world).phase, status(world).drift) == ("Complete", ("w3",))
