@@ -65,7 +65,8 @@ def git_url(checkout, folder):
     author = ("-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false")
     for words in (("init",), ("add", "."), (*author, "commit", "-m", "Everything")):
         run("git", *words, cwd=repository)
-    return f"git+{repository.as_uri()}"
+    # Older pips refuse a URL with no host in a requirement that has extras.
+    return f"git+file://localhost{repository}"
 
 
 @pytest.fixture(scope="module", params=[wheel, git_url])
