@@ -70,7 +70,7 @@ class Model(Computer):
             },
             children: {"RunningTask": self._job},
             loop: {
-                **dict.fromkeys(("Observer", "Monitor"), lambda *_: self),
+                **dict.fromkeys(("AttemptObserver", "Monitor"), lambda *_: self),
                 "Link": lambda *_: link,
                 "observe_files": lambda *_: Files(),
                 "hooks": SimpleNamespace(count_hooks=lambda point: point in self.hooks),

@@ -51,7 +51,7 @@ MOVED = seen(process=NEW, files="new", datastore="3.6.0", members=1)
                 FAILED,
                 seen(0, DOWN, files="new", datastore="3.5.0"),
                 False,
-                "StopNew RESTORE",
+                "StopNew REVERT",
             ),
             "not opted in": (replace(FAILED, may_restore=False), MOVED, False, "Stranded"),
             "no backup": (replace(FAILED, backup=""), MOVED, False, "Stranded"),
@@ -83,7 +83,7 @@ def test_a_restore_is_decided_only_for_a_lone_member_that_has_no_other_way_back(
     **table(
         {
             "stop first": (DECIDED, MOVED, "StopNew STOP"),
-            "then the binary": (DECIDED, seen(0, DOWN, files="new"), "StopNew RESTORE"),
+            "then the binary": (DECIDED, seen(0, DOWN, files="new"), "StopNew REVERT"),
             "then the data": (DECIDED, seen(0, DOWN), "Restore"),
             "the old k0s has booted on the migrated data": (DECIDED, seen(process=OLD), "StopNew STOP"),
             "at work": (RESTORING, seen(0, DOWN), "Restore RESTORE_BACKUP"),
@@ -116,7 +116,7 @@ def test_a_shutdown_that_never_ends_is_waited_for_once():
     first = decide(at(AttemptState.PROBATION), Timers(shutdown_seen=BEGAN), late)
     assert (gist(first), gist(decide(first.attempt, first.timers, late))) == (
         "StopNew",
-        "StopNew RESTORE",
+        "StopNew REVERT",
     )
 
 

@@ -32,7 +32,7 @@ CASES = {
         BACK,
         Timers(),
         seen(service=DOWN, files="new", datastore="3.5.0"),
-        "StopNew RESTORE",
+        "StopNew REVERT",
     ),
     "a silent etcd gets time": (
         BACK,
