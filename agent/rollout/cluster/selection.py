@@ -12,7 +12,7 @@ from agent.api.meta import GROUP
 from agent.api.profiles import profiles_in
 from agent.api.upgrade import UpgradeSpec
 from agent.k0s.readers import worker_entries
-from agent.rollout.cluster.snapshot import Member
+from agent.rollout.cluster.snapshot import Cluster, Member
 
 MACHINE_ANNOTATION = "cluster.x-k8s.io/machine"
 # On an Upgrade that the Cluster API extension writes: the group of Machines whose hosts it names.
@@ -55,6 +55,13 @@ def select(spec: UpgradeSpec, members: Collection[Member]) -> Selection:
     if _changes_only_config(spec):
         chosen &= {member.name for member in members if _reads_config(member, spec)}
     return Selection(tuple(sorted(chosen)), " ".join(faults) or None)
+
+
+def select_in(spec: UpgradeSpec, snapshot: Cluster) -> Selection:
+    """Like `select`, over the whole cluster. Upgrades that select every host share one list of names."""
+    if spec.hosts or _changes_only_config(spec) or not snapshot.members:
+        return select(spec, snapshot.members.values())
+    return Selection(snapshot.member_names, None)
 
 
 def _changes_only_config(spec: UpgradeSpec) -> bool:

@@ -348,6 +348,10 @@ class Cluster:
         )
 
     @cached_property
+    def member_names(self) -> tuple[str, ...]:
+        return tuple(self.members)
+
+    @cached_property
     def controllers(self) -> list[Member]:
         return [member for member in self.members.values() if member.controller]
 

@@ -19,7 +19,7 @@ from agent.api.upgrade import Expedited, Failure, Follow, Following, Phase, Upgr
 from agent.api.validation import checked, refuse_empty_hosts
 from agent.api.waits import Wait
 from agent.k0s.version import Version
-from agent.rollout.cluster.selection import Selection, select
+from agent.rollout.cluster.selection import Selection, select_in
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.intent import follow
 from agent.rollout.intent.decisions import Decider, in_key_order
@@ -92,7 +92,7 @@ class Goal:
             _refuse_own_label(upgrade.name, spec)
         except BadInput as error:
             return cls(upgrade, upgrade.spec, str(error), "", requests, Selection(()), failures)
-        goal = cls(upgrade, spec, None, inputs, requests, select(spec, snapshot.members.values()), failures)
+        goal = cls(upgrade, spec, None, inputs, requests, select_in(spec, snapshot), failures)
         goal = dataclasses.replace(goal, expedited=upgrade.status.expedited)
         if spec.follow:
             goal = _with_follow_state(goal, spec.follow, snapshot)
