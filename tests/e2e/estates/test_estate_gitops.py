@@ -269,6 +269,16 @@ def test_the_canary_waits_for_its_volume_and_the_next_turn_for_the_replicas(clus
     ]
 
 
+def test_argo_cd_gets_the_health_check_and_keeps_its_other_settings(cluster, reader):
+    cluster.kubectl("create", "namespace", "argocd")
+    cluster.kubectl("-nargocd", "create", "configmap", "argocd-cm", "--from-literal=url=theirs")
+
+    reader.run("argocd-cm")
+
+    settings = kit.get(cluster, "configmap", "-nargocd", "argocd-cm")["data"]
+    assert sorted(settings) == ["resource.customizations.health.k0s-agent.dev_Upgrade", "url"]
+
+
 def test_zones_go_in_order_and_a_pod_moves_once(cluster, reader):
     cluster.kubectl("annotate", "node", "w1", f"{SCALE_DOWN}=true")
 
