@@ -9,6 +9,7 @@ import psutil
 
 from agent.api.errors import AgentError
 from agent.host.checks.context import Context, NotChecked, Verdict, combined, failed, passed, warning
+from agent.host.downloads.kept import newer_record
 from agent.host.files.placement import cannot_replace
 from agent.k0s.commands import components
 from agent.k0s.discovery import remember_command
@@ -196,7 +197,7 @@ def _identity(install: Install, args: Sequence[str]) -> dict[str, object]:
 def placement(context: Context) -> Verdict:
     """Check that the k0s binary can be replaced where it is installed."""
     binary = Path(context.install.binary)
-    if obstacle := cannot_replace(binary):
+    if obstacle := cannot_replace(binary) or newer_record(binary):
         # A restart with no version change does not replace the binary, so it gets only a warning.
         return (failed if context.subject.version else warning)(obstacle.cause, obstacle.remedy)
     return passed(f"{binary} can be replaced")

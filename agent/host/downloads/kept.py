@@ -36,6 +36,7 @@ from agent.k0s.version import Minor, Version, is_older
 from agent.runtime.files import read_bounded, sha256_of, write_durably
 
 FORMAT = 1
+_LARGEST = 1 << 20
 
 
 class KeptBinary(Data, frozen=True):
@@ -47,8 +48,11 @@ class KeptBinary(Data, frozen=True):
     successor: Components
 
 
-class Record(Data, frozen=True):
+class _Header(Data, frozen=True):
     format: int = FORMAT
+
+
+class Record(_Header, frozen=True):
     # Up to two entries, newest first. If the upgrade away from the newest fails, that binary is still the
     # running one, and the second entry is the one to roll back to.
     entries: tuple[KeptBinary, ...] = ()
@@ -68,6 +72,8 @@ def remember(
     """
     if incoming is None:
         return
+    if refusal := newer_record(binary):
+        raise refusal
     previous, path = Path(kept.binary), kept_file(binary, kept.sha256)
     record, going_back = _load_record(binary), is_older(incoming.k0s, running.k0s)
     older = [each for each in record.entries if each.components.k0s != running.k0s]
@@ -86,10 +92,22 @@ def remember(
         write_durably(record_file(binary), msgspec.json.encode(Record(FORMAT, entries, good)), 0o644)
 
 
+def newer_record(binary: Path) -> AgentError | None:
+    """Return the reason not to replace the binary if a newer agent wrote `kept.json`, whose entries would be lost."""
+    with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        stored = msgspec.json.decode(read_bounded(record_file(binary), _LARGEST), type=_Header).format
+        if stored > FORMAT:
+            return AgentError(
+                f"{record_file(binary)} has format {stored}, and this agent knows only formats up to {FORMAT}",
+                "Upgrade k0s-agent on this host.",
+            )
+    return None
+
+
 def _load_record(binary: Path) -> Record:
     """Read the list of the old k0s binaries that are kept for a rollback. It is empty if it cannot be read."""
     with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        record = msgspec.json.decode(read_bounded(record_file(binary), 1 << 20), type=Record)
+        record = msgspec.json.decode(read_bounded(record_file(binary), _LARGEST), type=Record)
         return record if record.format == FORMAT else Record()
     return Record()
 

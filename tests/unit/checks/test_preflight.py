@@ -14,6 +14,7 @@ import pytest
 from agent.api.errors import AgentError
 from agent.api.host import Finding, Result, Role
 from agent.host.checks import CHECKS, service
+from agent.host.downloads.kept import record_file
 from agent.host.state.tasks import Preflight
 from agent.k0s.init.service import ServiceState
 
@@ -194,6 +195,16 @@ def test_a_binary_that_cannot_be_replaced_stops_only_an_upgrade(make_host, monke
     monkeypatch.setattr(service, "cannot_replace", lambda _: AgentError("read-only", "Remount."))
 
     assert make_host().findings(version)["placement"] == Finding("placement", result, "read-only", "Remount.")
+
+
+def test_a_newer_agents_record_of_kept_binaries_stops_an_upgrade(make_host):
+    host = make_host()
+    record_file(host.binary).parent.mkdir(exist_ok=True)
+    record_file(host.binary).write_text('{"format": 2}')
+
+    found = host.findings(PATCH)["placement"]
+
+    assert (found.result, found.remedy) == (Result.FAIL, "Upgrade k0s-agent on this host.")
 
 
 def test_disk_counts_a_backup_only_across_a_point_of_no_return(make_host, monkeypatch):

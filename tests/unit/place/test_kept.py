@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from agent.api.errors import BadInput
+from agent.api.errors import AgentError, BadInput
 from agent.api.host import KeptStatus, Role, Source, Spare, Step
 from agent.host.downloads.kept import (
     all_kept,
@@ -182,6 +182,16 @@ def test_a_record_of_a_newer_format_is_not_used_and_its_files_stay(box):
     tidy(box.install, None, B)
 
     assert (box.kept, box.held()) == (None, [A])
+
+
+def test_a_record_of_a_newer_format_is_not_overwritten(box):
+    box.switch(B)
+    record, newer = record_file(box.binary), '{"format":2,"entries":"of another shape"}'
+    record.write_text(newer)
+
+    with pytest.raises(AgentError, match=r"kept.json has format 2.*Upgrade k0s-agent"):
+        box.switch(C)
+    assert (record.read_text(), box.running) == (newer, B)
 
 
 def test_a_spare_outlasts_the_hop_before_it_and_then_needs_no_mirror(machine, mirror, k0s, tmp_path):
