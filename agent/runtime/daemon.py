@@ -32,7 +32,8 @@ from agent.kube.kubeconfig import load_kubeconfig, load_service_account
 from agent.runtime import paths
 from agent.runtime.config import Config, Metrics
 from agent.runtime.loop import Loop, in_background
-from agent.runtime.metrics import Readings, serve
+from agent.runtime.metrics.readings import Readings
+from agent.runtime.metrics.server import serve
 from agent.runtime.supervision import Supervisor
 
 if TYPE_CHECKING:

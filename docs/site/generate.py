@@ -16,7 +16,7 @@ from agent.api.meta import Json
 from agent.api.schema import crds, schema_of
 from agent.cli import main, service
 from agent.runtime.config import Config
-from agent.runtime.metrics import Readings
+from agent.runtime.metrics.readings import Readings
 from tests.monitoring import samples, shipped
 
 REFERENCE = Path(__file__).parents[1] / "reference"

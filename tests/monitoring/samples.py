@@ -15,7 +15,7 @@ from agent.api.slots import SLOTS_ANNOTATION, Ledger, Slot
 from agent.api.upgrade import Condition, Following, Phase, Upgrade, UpgradeSpec, UpgradeStatus
 from agent.api.waits import Code, Wait
 from agent.rollout.cluster.snapshot import Cluster
-from agent.runtime.metrics import Readings
+from agent.runtime.metrics.readings import Readings
 
 OLD = "v1.33.4+k0s.0"
 NEW = "v1.34.3+k0s.0"

@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 from agent.runtime.config import Metrics
-from agent.runtime.metrics import Readings, serve
+from agent.runtime.metrics.readings import Readings
+from agent.runtime.metrics.server import serve
 from tests.lab.base import wait_for
 from tests.monitoring.prometheus import Prometheus, dashboard_queries
 from tests.monitoring.samples import troubled

@@ -39,7 +39,8 @@ from agent.rollout.cluster.inventory import bounded
 from agent.runtime import paths, supervision
 from agent.runtime.answers import ask
 from agent.runtime.config import Config, Downloads, Metrics
-from agent.runtime.metrics import Readings, serve
+from agent.runtime.metrics.readings import Readings
+from agent.runtime.metrics.server import serve
 from agent.runtime.programs import run
 from tests.mirror import Mirror
 from tests.unit.guard.test_limits import SERVICES, YAML, YAML_READERS, write_tree

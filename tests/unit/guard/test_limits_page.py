@@ -11,7 +11,8 @@ from agent.k0s import settings
 from agent.k0s.init import service, shell, shellsyntax, tree
 from agent.kube import client
 from agent.rollout.cluster import inventory
-from agent.runtime import answers, daemon, documents, metrics, supervision, yamltree
+from agent.runtime import answers, daemon, documents, supervision, yamltree
+from agent.runtime.metrics import server as metrics
 from agent.runtime.programs import MOST_OUTPUT
 
 PAGE = (Path(__file__).parents[3] / "docs/reference/limits.md").read_text()

@@ -9,8 +9,9 @@ import pytest
 from agent.api.errors import AgentError
 from agent.coordinator import proven
 from agent.host.downloads.releaselist import read_proven
-from agent.runtime import metrics
 from agent.runtime.config import Config, Metrics
+from agent.runtime.metrics.readings import Readings
+from agent.runtime.metrics.server import serve
 
 RELEASE = {"version": "v1.33.5+k0s.0", "completed": "2026-01-01T00:00:00Z", "sha256": {"amd64": "a" * 64}}
 DOCUMENT = {"format": 1, "made": "2026-01-02T00:00:00Z", "releases": [RELEASE]}
@@ -31,8 +32,8 @@ def cluster(renewed_ago=0):
 @pytest.fixture
 def controller(cleanup, connect):
     def controller(api):
-        readings = metrics.Readings(lambda: None, proven.ProvenCache(connect(api)).current)
-        server = cleanup.enter_context(metrics.serve(Metrics("127.0.0.1:0"), readings))
+        readings = Readings(lambda: None, proven.ProvenCache(connect(api)).current)
+        server = cleanup.enter_context(serve(Metrics("127.0.0.1:0"), readings))
         cleanup.callback(server.shutdown)
         return f"http://127.0.0.1:{server.server_address[1]}/proven"
 

@@ -10,7 +10,8 @@ from agent.api.host import HostStatus, Outcome, State, StepStatus, Turn, as_unkn
 from agent.api.run import Run
 from agent.api.upgrade import Condition, Phase
 from agent.api.waits import Code
-from agent.runtime.metrics import MOST_NAMED_HOSTS, Readings
+from agent.runtime.metrics.cluster import MOST_NAMED_HOSTS
+from agent.runtime.metrics.readings import Readings
 from tests.monitoring.samples import NEW, NOW, OLD, STALLED, report, snapshot, troubled, wait
 
 
@@ -103,7 +104,7 @@ def test_with_no_new_version_to_go_to_the_target_is_what_runs(step):
 def test_time_is_counted_to_the_state_that_it_was_spent_in(monkeypatch):
     readings = Readings(lambda: None)
     clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr("agent.runtime.metrics.time", clock)
+    monkeypatch.setattr("agent.runtime.metrics.readings.time", clock)
     now = 100
     for state, seconds in ((State.IDLE, 5), (State.STAGING, 7), (State.IDLE, 1), (State.IDLE, 2)):
         readings.take(report(phase=state), 0, {})

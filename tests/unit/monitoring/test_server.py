@@ -11,10 +11,11 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from agent.api.errors import BadInput
-from agent.runtime import daemon, metrics
+from agent.runtime import daemon
 from agent.runtime.config import Config, Metrics, Tls
 from agent.runtime.configloader import load_config
-from agent.runtime.metrics import Readings
+from agent.runtime.metrics import server as metrics
+from agent.runtime.metrics.readings import Readings
 
 READINGS = Readings(lambda: None)
 SAMPLE = "k0s_agent_coordinator 0.0"
