@@ -37,7 +37,7 @@ for command in commands * int(rounds):
 # What the daemon's libraries take, with none of its own code, once they have spoken TLS.
 _LIBRARIES = """
 import sys
-sys.modules["httpx._main"] = None
+sys.modules["httpx._main"] = sys.modules["anyio"] = None
 import argparse, dataclasses, logging, subprocess, httpx, msgspec, prometheus_client, psutil
 httpx.get(sys.argv[1], verify=False, trust_env=False)
 print(psutil.Process().memory_info().rss)

@@ -14,7 +14,7 @@ print(*{name.partition(".")[0] for name, module in sys.modules.items() if module
 """
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
 
-    heavy = {"rich", "click", "grpc", "cryptography", "pyroute2", "ctypes", "tomllib"}
+    heavy = {"rich", "click", "grpc", "cryptography", "pyroute2", "ctypes", "tomllib", "anyio"}
     assert "httpx" in loaded.split() and not heavy.intersection(loaded.split())
 
 
