@@ -107,11 +107,20 @@ class Play:
         """Let the agents and the coordinator act alternately, with the clock stopped, until nothing changes."""
         for _ in range(_MOST_PASSES):
             self._let_agents_report()
+            if self._whole_wave_may_restart:
+                return
             before = standins.with_gates_read(self.snapshot, self.gates)
             self.snapshot = standins.written(before, decide(before))
             if self.snapshot is before:
                 return
         raise AgentError("the forecast does not come to an end", "This is a bug. Please report it.")
+
+    @property
+    def _whole_wave_may_restart(self) -> bool:
+        """Whether a large run has ordered every slot's host to restart. More decisions would only report that."""
+        slots = self.snapshot.ledger.slots
+        is_large = self._widens or self._real_max_unavailable is not None
+        return is_large and bool(slots) and len(self._hosts_restarting_now()) == len(slots)
 
     def _let_agents_report(self) -> None:
         """Give each Host the status that its agent would report for its present spec."""
