@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from tests.bench.onlooker import LEASES, NODES, is_ready_on, poll
+from tests.bench.onlooker import NODES, is_back, poll
 from tests.lab.provision import K0S
 
 
@@ -40,12 +40,7 @@ def _roll(lab, onlooker, host, version, socket):
     assert not pods, "the benchmark is of hosts with nothing to drain"
     swap(lab, host)
     started = datetime.now(UTC)
-
-    def healthy():
-        renewed = datetime.fromisoformat(onlooker.ask(f"{LEASES}/{host}")["spec"]["renewTime"])
-        return renewed > started and is_ready_on(onlooker.ask(f"{NODES}/{host}"), version)
-
     if socket:
         _until_status(lab, host, version)
-    poll(healthy, f"{host} to be healthy")
+    poll(lambda: is_back(onlooker, host, version, started), f"{host} to be healthy")
     onlooker.ask(f"{NODES}/{host}", "PATCH", {"spec": {"unschedulable": None}})

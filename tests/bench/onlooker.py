@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from collections import Counter
+from datetime import datetime
 
 from tests.faults.outside import HOSTS
 from tests.lab import admin
@@ -27,6 +28,12 @@ def is_ready_on(node, version):
     return (
         ready and node["status"]["nodeInfo"]["kubeletVersion"].partition("+")[0] == version.partition("+")[0]
     )
+
+
+def is_back(api, host, version, since):
+    """A Node stays Ready through a quick restart, so only its Lease shows that the new kubelet works."""
+    renewed = datetime.fromisoformat(api.ask(f"{LEASES}/{host}")["spec"]["renewTime"])
+    return renewed > since and is_ready_on(api.ask(f"{NODES}/{host}"), version)
 
 
 def unit_time(lab, host, event):

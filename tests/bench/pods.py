@@ -16,7 +16,16 @@ from tests.lab.cluster import LOGS
 CONTROLLERS, WORKERS, MINOR = 3, 12, Minor(1, 36)
 RELEASED = "d10b22e"
 # The two sides of each ratio are close together, in case the machine's speed drifts.
-_ORDER = ("k0sctl_no_drain", "k0sctl", "agent", "autopilot", "agent_defaults", "released")
+_ORDER = (
+    "k0sctl_no_drain",
+    "k0sctl",
+    "agent",
+    "floor_in_order",
+    "floor_all_at_once",
+    "autopilot",
+    "agent_defaults",
+    "released",
+)
 _OURS = ("agent", "agent_defaults")
 # k0sctl rewrites k0s's config and its unit.
 _SAVE_FILES = "tar -cPf /root/before.tar --exclude='containerd*' /etc/k0s /etc/systemd/system/k0s*"
