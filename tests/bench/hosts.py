@@ -110,7 +110,11 @@ class Workers:
 
         ask(UPGRADES, "DELETE")
         ask(UPGRADES, "POST", kit.manifest(spec))
-        poll(lambda: phase() == "Paused", "the hosts to be ready")
+        poll(lambda: phase() in ("Paused", "Halted"), "the hosts to be ready")
+        if fault and phase() == "Halted":
+            # The cluster remembers that this release failed in the last sample.
+            ask(f"{UPGRADES}/k0s", "PATCH", {"spec": {"retry": "again"}})
+        poll(lambda: phase() == "Paused", "the hosts to be ready", 60)
         began = time.monotonic()
         ask(f"{UPGRADES}/k0s", "PATCH", {"spec": {"paused": False}})
         poll(lambda: phase() in ("Complete", "Halted"), "the run to end")
