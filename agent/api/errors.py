@@ -1,6 +1,5 @@
 """Errors whose messages are written for operators."""
 
-import difflib
 from collections.abc import Iterable
 
 # How many faults of one input an error lists.
@@ -35,6 +34,9 @@ def refusal(faults: list[str], source: str = "") -> BadInput:
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """Return the known word of which `word` is most likely a misspelling, or None if none is close."""
+    # Imported here, since only bad input needs it, and the daemon's memory is limited.
+    import difflib
+
     folded = {each.lower(): each for each in known}
     found = difflib.get_close_matches(word.lower()[:100], folded, 1, cutoff)
     return folded[found[0]] if found else None

@@ -8,6 +8,8 @@ from itertools import chain
 from agent.api.rules import AllOf, Custom, InCrd, Require, Respell, Rule, Text, cel
 from agent.api.units import DAYS_DURATION_PATTERN, moment, seconds
 
+# Where k0s's official releases are.
+RELEASES = "https://github.com/k0sproject/k0s/releases/download"
 ARCHITECTURES = {
     "amd64": ("amd64", "x86_64", "x86-64", "x64"),
     "arm64": ("arm64", "aarch64"),

@@ -2,16 +2,14 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 from msgspec.structs import replace
 
+from agent.api.directory import Directory
 from agent.api.meta import Data, Json, Object
 from agent.api.rules import about
-from agent.api.run import SystemImages
-from agent.api.slots import Mark
-from agent.api.upgrade import Directory
 from agent.api.waits import Code, Wait
 
 # An agent rewrites its status after this many seconds, even if nothing has changed.
@@ -202,6 +200,19 @@ class Step(Data):
         if self.undo_config and not self.version:
             return "the old config"
         return self.version or ("the new config" if self.config or self.profiles else other)
+
+
+class Mark(NamedTuple):
+    """A slot's id and whether the slot is closed, as recorded on a Host or a Node.
+
+    A mark only rises (open 1 < closed 1 < open 2), which fences off a deposed coordinator.
+    """
+
+    id: int
+    closed: bool
+
+    def __str__(self) -> str:
+        return f"{'closed' if self.closed else 'open'} {self.id}"
 
 
 class Order(Data):
@@ -476,6 +487,13 @@ class ConfigStatus(Data):
     # from those values.
     series: str | None = None
     changed: tuple[str, ...] = ()
+
+
+class SystemImages(Data):
+    """The images of the system pods that the cluster's config makes k0s run."""
+
+    by_version: dict[str, tuple[str, ...]] = {}
+    pull: Annotated[bool, about("False if k0s's pull policy is Never.")] = True
 
 
 class ImageList(Data):

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from msgspec.structs import force_setattr, replace
 
 from agent.api.errors import AgentError
+from agent.api.host import SystemImages
 from agent.api.meta import Data, Json
 from agent.api.rules import about
 
@@ -79,13 +80,6 @@ class SystemRecord(Data):
     earlier_images: Annotated[
         dict[str, tuple[str, ...]], about("By version, the system images that earlier runs listed.")
     ] = {}
-
-
-class SystemImages(Data):
-    """The images of the system pods that the cluster's config makes k0s run."""
-
-    by_version: dict[str, tuple[str, ...]] = {}
-    pull: Annotated[bool, about("False if k0s's pull policy is Never.")] = True
 
 
 class Trigger(StrEnum):

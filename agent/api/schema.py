@@ -10,6 +10,7 @@ from agent.api import formats, kinds
 from agent.api.meta import GROUP, MANAGED_BY, MANAGER, Data, Json, Object
 from agent.api.rules import joined, rule_of
 from agent.api.specrules import no_nulls
+from agent.api.upgradekinds import FREEZE, UPGRADE, enum_values
 from agent.runtime.documents import dump_yaml
 
 AGENT_VERSION_ANNOTATION = f"{GROUP}/agent-version"
@@ -30,7 +31,7 @@ def crds() -> list[Json]:
 
 
 def _upgrade_crd() -> Json:
-    schema = _root(kinds.UPGRADE.type, constrained=True)
+    schema = _root(UPGRADE.type, constrained=True)
     schema["required"] = ["spec"]
     _refuse_nulls(schema)
     # The Upgrade's name becomes part of a label key, which limits its length.
@@ -50,7 +51,7 @@ def _upgrade_crd() -> Json:
         _column("Message", ".status.message"),
         _column("Age", ".metadata.creationTimestamp", type="date"),
     ]
-    return _crd(kinds.UPGRADE, "Cluster", schema, columns)
+    return _crd(UPGRADE, "Cluster", schema, columns)
 
 
 def _host_crd() -> Json:
@@ -74,14 +75,14 @@ def _host_crd() -> Json:
 
 
 def _freeze_crd() -> Json:
-    schema = _root(kinds.FREEZE.type, constrained=True)
+    schema = _root(FREEZE.type, constrained=True)
     columns = [
         _column("Phase", ".status.phase"),
         _column("From", ".spec.from"),
         _column("Until", ".spec.until"),
         _column("Reason", ".spec.reason"),
     ]
-    return _crd(kinds.FREEZE, "Cluster", schema, columns)
+    return _crd(FREEZE, "Cluster", schema, columns)
 
 
 def _column(name: str, path: str, type: str = "string") -> Json:
@@ -157,7 +158,7 @@ def _schema(info: inspect.Type, constrained: bool) -> Json:
 
 
 def _scalar(info: inspect.Type) -> Json:
-    if values := kinds.enum_values(info):
+    if values := enum_values(info):
         return {"type": "string", "enum": values}
     return dict(_SCALARS[type(info)])
 

@@ -4,13 +4,13 @@ import re
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
-from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from agent.api.core import Lease, Node
 from agent.api.freeze import FreezeSpec
+from agent.api.host import Mark
 from agent.api.meta import GROUP, Data, Json, decode_versioned
 
 LEASE_NAME = "coordinator"
@@ -27,19 +27,6 @@ DRAIN_ANNOTATION = f"{GROUP}/drain"
 # On a Node, during a turn that should leave its containers alone: `node_containers` as JSON.
 CONTAINERS_ANNOTATION = f"{GROUP}/containers"
 _MARK = re.compile(r"(open|closed) ([0-9]{1,9})")
-
-
-class Mark(NamedTuple):
-    """A slot's id and whether the slot is closed, as recorded on a Host or a Node.
-
-    A mark only rises (open 1 < closed 1 < open 2), which fences off a deposed coordinator.
-    """
-
-    id: int
-    closed: bool
-
-    def __str__(self) -> str:
-        return f"{'closed' if self.closed else 'open'} {self.id}"
 
 
 def node_mark(node: Node) -> Mark:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from agent.api.formats import ARCHITECTURES, VERSION, version_parts
+from agent.api.formats import ARCHITECTURES, RELEASES, VERSION, version_parts
 from agent.api.rules import (
     AllOf,
     Custom,
@@ -23,7 +23,6 @@ from agent.api.rules import (
 if TYPE_CHECKING:
     from agent.api.upgrade import Binary, Bundle, UpgradeSpec
 
-RELEASES = "https://github.com/k0sproject/k0s/releases/download"
 EVERY_HOST = "To select every host, leave spec.hosts out, or write `hosts: {selector: {}}`"
 _HAS_BINARIES = "has(self.binaries) && size(self.binaries) > 0"
 

@@ -8,6 +8,7 @@ from msgspec import field
 
 from agent.api import configrules, formats, specrules
 from agent.api.configpatch import parse_path, with_removals
+from agent.api.directory import Directory
 from agent.api.meta import Data, Json, LabelValue, Object, Selector
 from agent.api.rules import (
     DISTINCT,
@@ -35,7 +36,6 @@ _LONG_LIST = max_entries(formats.MOST_NAMES)
 _HostName = Annotated[str, obeys(formats.HOST_NAME)]
 _Day = Annotated[str, obeys(formats.DAY_OR_RANGE)]
 _Value = Annotated[str, obeys(formats.VALUE)]
-_RelativePath = Annotated[str, obeys(formats.RELATIVE_PATH)]
 _RemovablePath = Annotated[str, obeys(configrules.REMOVABLE_PATH)]
 
 
@@ -424,41 +424,6 @@ class Gate(Data):
     ] = "30m"
 
     RULES = (either("resource", "prometheus"),)
-
-
-class Directory(Data):
-    path: Annotated[
-        str,
-        about(
-            "An absolute path with no `..`. It must be under one of the allowedDirectories in the agent's "
-            "config on the host.",
-            formats.ABSOLUTE_PATH,
-        ),
-    ]
-    mode: Annotated[
-        str,
-        about(
-            "The mode of a new directory, in octal and in quotes. An existing directory keeps its mode. If "
-            "you set a mode other than the default, and an existing directory gives its group or others more "
-            "access, the host is not ready until you run chmod.",
-            formats.MODE,
-        ),
-    ] = "0755"
-    owner: Annotated[
-        str,
-        about(
-            "The owner of a new directory: `user` or `user:group`, as names or numbers. An existing "
-            "directory keeps its owner.",
-            formats.OWNER,
-        ),
-    ] = "root"
-    must_contain: Annotated[
-        tuple[_RelativePath, ...],
-        about(
-            "Relative paths that must exist in the directory before the host is ready. At most 64.",
-            _SHORT_LIST,
-        ),
-    ] = ()
 
 
 class ConfigChange(Data):

@@ -12,7 +12,7 @@ from agent.api import formats
 from agent.api.core import ManagedMetadata
 from agent.api.errors import BadInput, nearest, refusal
 from agent.api.freeze import Freeze, FreezeSpec
-from agent.api.kinds import AUTOPILOT_PLAN, FREEZE, UPDATE_CONFIG, UPGRADE, Kind
+from agent.api.kinds import AUTOPILOT_PLAN, UPDATE_CONFIG, Kind
 from agent.api.meta import API_VERSION, GROUP, Data, Json, LabelKey, LabelValue, Metadata, Object, to_json
 from agent.api.requests import (
     EDITOR_ANNOTATION,
@@ -23,6 +23,7 @@ from agent.api.requests import (
 from agent.api.rules import check, obeys
 from agent.api.units import some
 from agent.api.upgrade import Upgrade, UpgradeSpec
+from agent.api.upgradekinds import FREEZE, UPGRADE
 from agent.api.validation import LAST_APPLIED_ANNOTATION, checked, faults_as_written
 from agent.cli.output import say_objects, suggested
 from agent.runtime.documents import convert, load_written, read_stream, read_text

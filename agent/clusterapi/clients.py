@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from agent.api.errors import AgentError, BadInput
-from agent.api.kinds import HOST, NODE, UPGRADE
+from agent.api.kinds import HOST, NODE
 from agent.api.meta import MANAGER, NAMESPACE, Json, merge_patch, to_json
 from agent.api.upgrade import Upgrade, UpgradeSpec
+from agent.api.upgradekinds import UPGRADE
 from agent.clusterapi import objects
 from agent.clusterapi.objects import (
     MACHINE,

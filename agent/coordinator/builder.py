@@ -11,9 +11,10 @@ from agent.api import kinds
 from agent.api.core import Lease, PodOwner
 from agent.api.freeze import Freeze
 from agent.api.host import Host
-from agent.api.kinds import FREEZE, LEASE
+from agent.api.kinds import LEASE
 from agent.api.meta import Object
 from agent.api.slots import KnownFreeze
+from agent.api.upgradekinds import FREEZE
 from agent.coordinator import sources
 from agent.coordinator.sources import ObjectReader, ObjectSet
 from agent.k0s import system

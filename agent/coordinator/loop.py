@@ -15,10 +15,11 @@ from typing import Any
 from agent import __version__
 from agent.api.core import Lease
 from agent.api.errors import AgentError
-from agent.api.kinds import CRD, LEASE, NAMESPACE_KIND, UPGRADE
+from agent.api.kinds import CRD, LEASE, NAMESPACE_KIND
 from agent.api.meta import GROUP, NAMESPACE
 from agent.api.schema import crds
 from agent.api.slots import LEASE_NAME, LEDGER_FORMAT, ledger_patch, read_ledger
+from agent.api.upgradekinds import UPGRADE
 from agent.coordinator.election import Election
 from agent.coordinator.notifier import Deliver, Notifier
 from agent.coordinator.observer import Fetchers, Observer

@@ -10,6 +10,7 @@ from agent.api.errors import AgentError
 from agent.api.kinds import Kind
 from agent.api.meta import NAMESPACE, Object
 from agent.api.slots import LEASE_NAME
+from agent.api.upgradekinds import FREEZE, UPGRADE
 from agent.k0s import system
 from agent.kube.cache import Cache
 from agent.kube.client import Client, ignoring
@@ -44,8 +45,8 @@ def _selector(labels: dict[str, str]) -> str:
 
 
 COORDINATOR_LEASE = ObjectSet(kinds.LEASE, NAMESPACE, name=LEASE_NAME)
-UPGRADES = ObjectSet(kinds.UPGRADE)
-FREEZES = ObjectSet(kinds.FREEZE)
+UPGRADES = ObjectSet(UPGRADE)
+FREEZES = ObjectSet(FREEZE)
 DECISIONS = ObjectSet(kinds.DECISIONS, NAMESPACE, name=records.DECISIONS_NAME)
 HOSTS = ObjectSet(kinds.HOST, NAMESPACE)
 NODES = ObjectSet(kinds.NODE)

@@ -11,9 +11,10 @@ from time import time_ns
 from typing import Any, NamedTuple
 
 from agent.api.errors import AgentError
-from agent.api.kinds import EVENT, UPGRADE
+from agent.api.kinds import EVENT
 from agent.api.meta import API_VERSION, MANAGER, Json
 from agent.api.upgrade import Upgrade
+from agent.api.upgradekinds import UPGRADE
 from agent.kube.cache import Cache
 from agent.kube.client import ApiError, Client, Unreachable, decode
 from agent.rollout.cluster.snapshot import Refusal

@@ -11,8 +11,7 @@ import msgspec
 import psutil
 
 from agent.api.errors import AgentError, BadInput
-from agent.api.host import DirectoryStatus, ImageStatus
-from agent.api.run import SystemImages
+from agent.api.host import DirectoryStatus, ImageStatus, SystemImages
 from agent.host.clock import uptime
 from agent.host.decide.jobs import Job
 from agent.host.state import tasks

@@ -7,9 +7,8 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from agent.api.errors import BadInput
-from agent.api.formats import STAGES, version_parts
+from agent.api.formats import RELEASES, STAGES, version_parts
 from agent.api.host import Source
-from agent.api.specrules import RELEASES
 
 _NUMBER = "([0-9]{1,9})"
 RELEASE_LIST = "https://docs.k0sproject.io/versions.json"

@@ -21,7 +21,6 @@ from agent.api.errors import AgentError
 from agent.api.host import HostStatus, Report, State
 from agent.api.notifications import Notification
 from agent.api.proven import Proven
-from agent.api.upgrade import Release
 from agent.host import children
 from agent.host.files.journal import load_journal
 from agent.host.local import ReportServer
@@ -117,6 +116,7 @@ def _new_coordinator(
     raise it.
     """
     # Imported here, so that the coordinator's code takes no memory on a worker.
+    from agent.api.upgrade import Release
     from agent.coordinator.loop import Coordinator
     from agent.coordinator.observer import Fetchers
 

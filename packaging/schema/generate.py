@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from agent.api.kinds import UPGRADE
 from agent.api.meta import Json
 from agent.api.schema import crds
+from agent.api.upgradekinds import UPGRADE
 
 PATH = Path(__file__).with_name("upgrade.json")
 

@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
+from agent.host.downloads.names import partial_file
 from agent.host.downloads.remote import Remote
 from agent.host.downloads.signature import check_signature
 from agent.host.downloads.transfer import (
@@ -22,7 +23,6 @@ from agent.host.downloads.transfer import (
     check_architecture,
     expected_sha256,
     fetch,
-    partial_file,
 )
 from agent.k0s.skew import newest_of
 from agent.k0s.version import RELEASES, Minor, Version, official_source

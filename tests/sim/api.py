@@ -7,10 +7,11 @@ import msgspec
 
 from agent.api import kinds
 from agent.api.meta import to_json
+from agent.api.upgradekinds import FREEZE, UPGRADE
 from agent.rollout.cluster.writes import Write, write_key
 from tests.sim.forks import fork
 
-_WITH_STATUS = (kinds.UPGRADE.name, kinds.HOST.name, kinds.FREEZE.name)
+_WITH_STATUS = (UPGRADE.name, kinds.HOST.name, FREEZE.name)
 
 
 def merge(target, change):

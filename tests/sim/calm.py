@@ -3,6 +3,7 @@
 from agent.api import kinds
 from agent.api.requests import requests_for
 from agent.api.upgrade import Phase
+from agent.api.upgradekinds import UPGRADE
 from agent.api.waits import Code
 from agent.host.state.journal import AttemptState
 from tests.sim.upkeep import BAD_PROFILE
@@ -26,7 +27,7 @@ def calm(storm, abort):
                 break
             cluster.tick(cluster.next_event() or 600)
     else:
-        said = [each.status.message for each in cluster.api.list(kinds.UPGRADE).values()]
+        said = [each.status.message for each in cluster.api.list(UPGRADE).values()]
         nodes = cluster.api.list(kinds.NODE)
         left = {name: cluster.promises.leftovers(node) for name, node in nodes.items()}
         raise Violation(f"rest: {said}, with slots for {[slot.host for slot in cluster.slots]}, and {left}")
@@ -38,7 +39,7 @@ def calm(storm, abort):
 def _step_in(cluster, abort):
     """A person does only what a remedy asks for, unless they are to abort."""
     cluster.thaw()
-    for name, upgrade in cluster.api.list(kinds.UPGRADE).items():
+    for name, upgrade in cluster.api.list(UPGRADE).items():
         status, run = upgrade.status, upgrade.status.run
         if not run or run.ended:
             continue
@@ -62,5 +63,5 @@ def _step_in(cluster, abort):
 
 
 def _ended(cluster):
-    phases = {each.status.phase for each in cluster.api.list(kinds.UPGRADE).values()}
+    phases = {each.status.phase for each in cluster.api.list(UPGRADE).values()}
     return phases <= {Phase.COMPLETE, Phase.HALTED} and cluster.at_rest and not cluster.busy

@@ -3,8 +3,7 @@
 import hashlib
 
 from agent.api.errors import AgentError, BadInput
-from agent.api.host import DirectoryStatus, Finding, ImageStatus, Result
-from agent.api.run import SystemImages
+from agent.api.host import DirectoryStatus, Finding, ImageStatus, Result, SystemImages
 from agent.host.state import tasks
 from agent.host.state.journal import Before
 from agent.host.state.tasks import Preflight, RollbackPlan

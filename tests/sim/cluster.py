@@ -12,6 +12,7 @@ from agent.api.host import Role
 from agent.api.meta import NAMESPACE
 from agent.api.requests import RELEASED_ANNOTATION, REQUESTS_ANNOTATION, asked
 from agent.api.slots import LEASE_NAME, read_ledger
+from agent.api.upgradekinds import FREEZE, UPGRADE
 from agent.rollout.cluster.inventory import bounded
 from agent.rollout.cluster.snapshot import Cluster, GateReading, Refusal, Workloads
 from agent.rollout.decide import decide_turns, needs_workloads
@@ -108,7 +109,7 @@ class SimCluster:
         return self.api.get(kinds.NODE, name)
 
     def upgrade(self, name="k0s"):
-        return self.api.get(kinds.UPGRADE, name)
+        return self.api.get(UPGRADE, name)
 
     @property
     def status(self):
@@ -171,7 +172,7 @@ class SimCluster:
     def apply(self, name="k0s", **spec):
         """Create an Upgrade or change those fields of it. With no probation, a run needs no time to pass."""
         first = {} if self.upgrade(name) else {"probation": "0s"}
-        self.api.put(kinds.UPGRADE, name, {"spec": first | spec})
+        self.api.put(UPGRADE, name, {"spec": first | spec})
         return self
 
     def in_force(self, name="k0s", **changes):
@@ -181,19 +182,19 @@ class SimCluster:
 
     def request(self, name="k0s", **changes):
         requests = msgspec.json.encode(self.in_force(name, **changes)).decode()
-        self.api.put(kinds.UPGRADE, name, {"metadata": {"annotations": {REQUESTS_ANNOTATION: requests}}})
+        self.api.put(UPGRADE, name, {"metadata": {"annotations": {REQUESTS_ANNOTATION: requests}}})
         self.promises.requested(self.upgrade(name), changes)
         return self
 
     def freeze(self, name="pause", **spec):
-        self.api.put(kinds.FREEZE, name, {"spec": spec})
+        self.api.put(FREEZE, name, {"spec": spec})
         return self
 
     def thaw(self):
         """Deletes every Freeze."""
-        for freeze in list(self.api.list(kinds.FREEZE).values()):
+        for freeze in list(self.api.list(FREEZE).values()):
             self.deleted_freezes |= {freeze.metadata.uid}
-            self.api.remove(kinds.FREEZE, freeze.name)
+            self.api.remove(FREEZE, freeze.name)
         return self
 
     def release(self, name):
@@ -259,7 +260,7 @@ class SimCluster:
         snapshot = Cluster(
             now,
             api.get(kinds.LEASE, LEASE_NAME, NAMESPACE, pick),
-            upgrades=api.list(kinds.UPGRADE, pick),
+            upgrades=api.list(UPGRADE, pick),
             hosts=hosts,
             nodes=api.list(kinds.NODE, pick),
             roles={each.key: each for each in api.list(kinds.ROLE, pick).values()},
@@ -276,7 +277,7 @@ class SimCluster:
             refusals=self._refusals,
             listings=self.listings,
             proofs=self.proofs,
-            freezes=api.list(kinds.FREEZE, pick),
+            freezes=api.list(FREEZE, pick),
             deleted_freezes=self.deleted_freezes,
             decisions=api.get(kinds.DECISIONS, records.DECISIONS_NAME, NAMESPACE, pick),
             history=tuple(filter(None, [api.get(kinds.HISTORY, "history", NAMESPACE, pick)]))
@@ -359,7 +360,7 @@ class SimCluster:
         self._read_gates()
 
     def _read_gates(self):
-        upgrades, self.readings = self.api.list(kinds.UPGRADE), ()
+        upgrades, self.readings = self.api.list(UPGRADE), ()
         if any(upgrade.spec.gates for upgrade in upgrades.values()):
             lease = self.api.get(kinds.LEASE, LEASE_NAME, NAMESPACE)
             seen = Cluster(self.api.now, lease, upgrades, self.api.list(kinds.HOST))
@@ -391,7 +392,7 @@ class SimCluster:
     def next_event(self):
         """Seconds until a host acts by itself, or else until a wait grows overdue. None if neither will."""
         holds = (each.hold.deadline - self.uptime for each in self.machines.values() if each.waits_for_time)
-        waits = (wait for upgrade in self.api.list(kinds.UPGRADE).values() for wait in upgrade.status.waits)
+        waits = (wait for upgrade in self.api.list(UPGRADE).values() for wait in upgrade.status.waits)
         deadlines = ((wait.deadline - self.api.now).total_seconds() for wait in waits)
         watched = (slot for slot in self.slots if slot.watch and self.host(slot.host))
         watches = (

@@ -1,6 +1,6 @@
 """A person at agentctl and at the manifest, who may do anything at any moment."""
 
-from agent.api import kinds
+from agent.api.upgradekinds import FREEZE, UPGRADE
 from tests.sim.scenario import draw, versions_of
 from tests.sim.upkeep import stamp
 
@@ -13,7 +13,7 @@ class Person:
 
     def step_in(self):
         """Up to three acts on one Upgrade, with no pass of the coordinator between them."""
-        if not (names := tuple(self.cluster.api.list(kinds.UPGRADE))):
+        if not (names := tuple(self.cluster.api.list(UPGRADE))):
             return
         name = self.dice.choice(names)
         left = self.dice.choice((1, 1, 2, 2, 3))
@@ -37,7 +37,7 @@ class Person:
         return f"a Freeze of {'this Upgrade' if scope else 'all Upgrades'}"
 
     def _resume(self, name):
-        frozen = self.cluster.api.list(kinds.FREEZE)
+        frozen = self.cluster.api.list(FREEZE)
         self.cluster.thaw()
         return f"deletes {list(frozen)}"
 

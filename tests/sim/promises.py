@@ -6,6 +6,7 @@ from agent.api.meta import GROUP
 from agent.api.requests import requests_for
 from agent.api.slots import CORDON_ANNOTATION, MARK_ANNOTATION
 from agent.api.upgrade import Phase, Window, Workers
+from agent.api.upgradekinds import UPGRADE
 from tests.sim.computer import NEW_ETCD
 from tests.sim.forks import fork
 from tests.sim.trust import Trust
@@ -288,7 +289,7 @@ class Promises:
         for upgrade in () if writes else snapshot.upgrades.values():
             # A fence or the record of decisions can tell the coordinator that its reading of the Upgrades is
             # stale. It then writes nothing until it has caught up.
-            if snapshot.upgrades == self._cluster.api.list(kinds.UPGRADE):
+            if snapshot.upgrades == self._cluster.api.list(UPGRADE):
                 self._check_silence(upgrade, snapshot.now)
         if fresh:
             self._trust.decided_afresh(snapshot, writes)
@@ -347,9 +348,9 @@ class Promises:
             self._freed |= self._held < before
         elif kind is kinds.NODE:
             self._due.add(name)
-        elif kind is kinds.UPGRADE and stored is None:
+        elif kind is UPGRADE and stored is None:
             self._deleted.add(name)
-        elif kind is kinds.UPGRADE and stored.status.run:
+        elif kind is UPGRADE and stored.status.run:
             self._check_status(stored)
 
     def _check_status(self, upgrade):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 
-from agent.api import kinds
+from agent.api.upgradekinds import UPGRADE
 from tests.sim.calm import calm
 from tests.sim.scenario import scenario
 from tests.sim.storm import Storm
@@ -101,4 +101,4 @@ def _lull(cluster, rounds):
 
 
 def _ending(cluster):
-    return ["calm", *(f"Upgrade {each.status.phase}" for each in cluster.api.list(kinds.UPGRADE).values())]
+    return ["calm", *(f"Upgrade {each.status.phase}" for each in cluster.api.list(UPGRADE).values())]

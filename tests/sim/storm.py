@@ -8,6 +8,7 @@ from collections import Counter
 
 from agent.api import kinds
 from agent.api.freeze import Freeze
+from agent.api.upgradekinds import UPGRADE
 from agent.host.state.journal import AttemptState
 from agent.rollout.cluster.inventory import SILENT_AFTER
 from tests.sim.cluster import NEW, NEWER
@@ -166,7 +167,7 @@ class Storm:
 
     def _stuck_watch(self):
         """One coordinator acknowledges a request. The other goes on, and hears of all but that request."""
-        cluster, old = self.cluster, self.cluster.api.list(kinds.UPGRADE)
+        cluster, old = self.cluster, self.cluster.api.list(UPGRADE)
         if not old:
             return None
 
@@ -361,7 +362,7 @@ class Storm:
     def _upgrade_deleted_or_added(self):
         name = self.dice.choice(("k0s", "other"))
         if self.cluster.upgrade(name):
-            self.cluster.api.remove(kinds.UPGRADE, name)
+            self.cluster.api.remove(UPGRADE, name)
             if self.dice.random() < 0.5:
                 return f"{name} is deleted"
         spec = draw_spec(self.dice, NEW if name == "k0s" else NEWER)

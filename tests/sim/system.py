@@ -7,8 +7,7 @@ from msgspec.structs import replace
 
 from agent.api import kinds
 from agent.api.core import Pod, PodOwner, StackWorkload
-from agent.api.host import AgentInfo, ImageList, ImageStatus, Program
-from agent.api.run import SystemImages
+from agent.api.host import AgentInfo, ImageList, ImageStatus, Program, SystemImages
 from agent.host.decide.preparation import CAPABILITIES
 from agent.rollout.cluster.snapshot import System
 from agent.rollout.decide import needs_workloads

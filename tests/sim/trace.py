@@ -4,6 +4,7 @@ from agent.api import kinds
 from agent.api.meta import GROUP
 from agent.api.requests import REQUESTS_ANNOTATION
 from agent.api.slots import read_ledger
+from agent.api.upgradekinds import FREEZE, UPGRADE
 
 
 def _upgrade(upgrade):
@@ -46,8 +47,8 @@ def _lease(lease):
 
 
 _SUMMARIES = {
-    kinds.UPGRADE: _upgrade,
-    kinds.FREEZE: lambda freeze: {"phase": freeze.status.phase},
+    UPGRADE: _upgrade,
+    FREEZE: lambda freeze: {"phase": freeze.status.phase},
     kinds.HOST: _host,
     kinds.NODE: _node,
     kinds.LEASE: _lease,

@@ -9,6 +9,7 @@ from agent.api.freeze import FreezePhase
 from agent.api.host import Outcome
 from agent.api.slots import SLOTS_ANNOTATION, Ledger
 from agent.api.upgrade import UpgradeStatus
+from agent.api.upgradekinds import FREEZE, UPGRADE
 from tests.sim.api import merge
 from tests.sim.forks import fork
 from tests.sim.upkeep import check_in_effect
@@ -57,9 +58,9 @@ class Trust:
     # What is written.
 
     def changed(self, kind, name, stored):
-        if kind is kinds.UPGRADE:
+        if kind is UPGRADE:
             self._upgrade_changed(name, stored)
-        elif kind is kinds.FREEZE:
+        elif kind is FREEZE:
             self._wishes = {uid: each.under(self._freezes) for uid, each in self._wishes.items()}
         elif kind is kinds.LEASE and stored:
             known = [slot for slot in self._cluster.slots if slot.run in self._runs]
@@ -73,7 +74,7 @@ class Trust:
     @property
     def _freezes(self):
         """Those that are acknowledged, and have no end. The scenarios of the whole product play the others."""
-        stored = self._cluster.api.list(kinds.FREEZE).values()
+        stored = self._cluster.api.list(FREEZE).values()
         active = (each for each in stored if each.acknowledged and each.status.phase is FreezePhase.ACTIVE)
         return [each for each in active if each.spec.until is None]
 
@@ -148,9 +149,7 @@ class Trust:
     def decided_afresh(self, snapshot, writes):
         """Each status as that decision leaves it, against what the hosts have reported."""
         written = {
-            each.name: each.body["status"]
-            for each in writes
-            if each.kind is kinds.UPGRADE and each.subresource
+            each.name: each.body["status"] for each in writes if each.kind is UPGRADE and each.subresource
         }
         for name, upgrade in snapshot.upgrades.items():
             if name in written and any(_is_ready(**each) for each in written[name].get("conditions", ())):

@@ -19,11 +19,12 @@ from agent.api import kinds
 from agent.api.core import Lease, Node
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Host
-from agent.api.kinds import HOST, LEASE, UPGRADE, Kind
+from agent.api.kinds import HOST, LEASE, Kind
 from agent.api.meta import NAMESPACE, Object
 from agent.api.slots import LEASE_NAME, Slot, read_ledger
 from agent.api.units import some
 from agent.api.upgrade import Phase, Upgrade
+from agent.api.upgradekinds import UPGRADE
 from agent.cli.host.saved import saved_endpoints
 from agent.cli.output import current_scope, moment, note, now, set_scope
 from agent.coordinator import sources

@@ -10,12 +10,12 @@ from msgspec.structs import fields
 
 from agent.api.configpatch import merged
 from agent.api.freeze import Freeze
-from agent.api.kinds import FREEZE, UPGRADE
 from agent.api.masking import is_plain_http
 from agent.api.meta import API_VERSION, Data, Json, Metadata, merge_patch, to_json
 from agent.api.requests import EDITOR_ANNOTATION, REQUESTER_ANNOTATION
 from agent.api.units import some
 from agent.api.upgrade import Phase, Upgrade, UpgradeSpec
+from agent.api.upgradekinds import FREEZE, UPGRADE
 from agent.api.validation import LAST_APPLIED_ANNOTATION, faults_as_applied, refuse_empty_hosts
 from agent.cli.cluster import freezes
 from agent.cli.cluster.access import (

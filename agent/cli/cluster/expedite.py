@@ -11,10 +11,10 @@ from functools import partial
 import msgspec
 
 from agent.api.errors import AgentError
-from agent.api.kinds import UPGRADE
 from agent.api.requests import EXPEDITE_ANNOTATION, Expedite, unanswered_expedite
 from agent.api.units import spoken
 from agent.api.upgrade import Upgrade
+from agent.api.upgradekinds import UPGRADE
 from agent.cli.cluster.access import (
     START_AN_AGENT,
     Connection,

@@ -11,12 +11,12 @@ from typing import TextIO
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Host
-from agent.api.kinds import UPGRADE
 from agent.api.meta import API_VERSION, Json, to_json
 from agent.api.requests import ALL_HOSTS
 from agent.api.run import Trigger
 from agent.api.units import spoken
 from agent.api.upgrade import Phase, Upgrade
+from agent.api.upgradekinds import UPGRADE
 from agent.api.validation import checked
 from agent.api.waits import Code
 from agent.cli.cluster.access import START_AN_AGENT, Connection, connect, coordinator_problem, is_outage

@@ -7,9 +7,9 @@ from datetime import UTC
 
 from agent.api.errors import AgentError
 from agent.api.freeze import PAUSE_LABEL, Freeze
-from agent.api.kinds import FREEZE
 from agent.api.meta import Json
 from agent.api.units import some, spoken
+from agent.api.upgradekinds import FREEZE
 from agent.cli.cluster.access import Connection, coordinator_problem, despite_outage
 from agent.cli.output import Row, note, now, suggested
 from agent.kube.client import ApiError, ignoring

@@ -11,12 +11,12 @@ from functools import partial
 from agent.api import formats
 from agent.api.errors import AgentError, BadInput
 from agent.api.freeze import PAUSE_LABEL, REASON, Freeze, FreezeSpec
-from agent.api.kinds import FREEZE
 from agent.api.meta import Json, to_json
 from agent.api.requests import REQUESTER_ANNOTATION
 from agent.api.rules import enforce
 from agent.api.units import moment, seconds, some
 from agent.api.upgrade import Phase, Upgrade
+from agent.api.upgradekinds import FREEZE
 from agent.cli.cluster import freezes
 from agent.cli.cluster.access import Connection, connect, message_of, phase_of, warn_if_no_coordinator
 from agent.cli.cluster.fleet import ClusterOutcome, on_every_context

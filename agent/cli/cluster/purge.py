@@ -13,6 +13,7 @@ from agent.api.kinds import Kind
 from agent.api.meta import API_VERSION, GROUP, MANAGED_BY, MANAGER, NAMESPACE, Json, Object
 from agent.api.slots import CORDON_ANNOTATION, LEASE_NAME, read_ledger
 from agent.api.units import some
+from agent.api.upgradekinds import FREEZE, UPGRADE
 from agent.cli.cluster.access import connect
 from agent.cli.output import confirm, note, say, say_json
 from agent.coordinator.election import DURATION, RENEW_EVERY
@@ -27,7 +28,7 @@ from agent.rollout.system import widening
 _OURS = f"{MANAGED_BY}={MANAGER}"
 # An object that k0s has taken over carries k0s's stack label, and no longer belongs to the agent.
 _OURS_ALONE = f"{_OURS},!k0s.k0sproject.io/stack"
-_CRDS = tuple(f"{kind.plural}.{GROUP}" for kind in (kinds.UPGRADE, kinds.HOST, kinds.FREEZE))
+_CRDS = tuple(f"{kind.plural}.{GROUP}" for kind in (UPGRADE, kinds.HOST, FREEZE))
 _POLL = 0.5
 _PATIENCE = 120
 

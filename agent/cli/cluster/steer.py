@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from agent.api.core import Lease
 from agent.api.errors import AgentError, BadInput
-from agent.api.kinds import HOST, UPGRADE
+from agent.api.kinds import HOST
 from agent.api.meta import NAMESPACE
 from agent.api.requests import (
     RELEASED_ANNOTATION,
@@ -22,6 +22,7 @@ from agent.api.requests import (
 from agent.api.slots import Slot
 from agent.api.units import some
 from agent.api.upgrade import Upgrade
+from agent.api.upgradekinds import UPGRADE
 from agent.api.validation import checked_upgrade
 from agent.cli.cluster.access import (
     Connection,

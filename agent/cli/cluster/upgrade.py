@@ -12,15 +12,15 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError, BadInput
-from agent.api.formats import NAME, plain_arch
+from agent.api.formats import NAME, RELEASES, plain_arch
 from agent.api.host import Host
-from agent.api.kinds import MANAGED_UPGRADE, UPGRADE
+from agent.api.kinds import MANAGED_UPGRADE
 from agent.api.meta import Metadata
 from agent.api.requests import EXPEDITE_ANNOTATION, Expedite
 from agent.api.rules import enforce
-from agent.api.specrules import RELEASES
 from agent.api.units import some
 from agent.api.upgrade import Binary, HostSelection, Phase, RebootSpec, RestartSpec, Upgrade, UpgradeSpec
+from agent.api.upgradekinds import UPGRADE
 from agent.api.validation import checked, checked_upgrade
 from agent.cli.cluster.access import (
     DEFAULT_NAME,

@@ -13,10 +13,11 @@ import msgspec
 
 from agent import __version__
 from agent.api.errors import AgentError, BadInput
-from agent.api.kinds import EVENT, FREEZE, HISTORY, HOST, LEASE, NODE, UPGRADE, Kind
+from agent.api.kinds import EVENT, HISTORY, HOST, LEASE, NODE, Kind
 from agent.api.masking import mask
 from agent.api.meta import API_VERSION, GROUP, NAMESPACE, Json, Object
 from agent.api.records import HISTORY_KEY, HISTORY_NAME
+from agent.api.upgradekinds import FREEZE, UPGRADE
 from agent.cli.cluster.access import Connection, find_kubeconfigs
 from agent.cli.host import status
 from agent.cli.host.saved import saved_endpoints

@@ -14,9 +14,14 @@ from agent.runtime import paths
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    completion.answer_shell(parser := build_parser())
-    args = parser.parse_args(argv)
+    args = _parse(argv)
     return run_with_error_handling("k0s-agent", lambda: args.act(args))
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parse the command line. The parser is local to this function, so that the daemon does not keep it in memory."""
+    completion.answer_shell(parser := build_parser())
+    return parser.parse_args(argv)
 
 
 def build_parser() -> argparse.ArgumentParser:

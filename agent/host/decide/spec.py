@@ -6,8 +6,16 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from agent.api.errors import AgentError
-from agent.api.host import DirectorySet, DirectoryStatus, Host, HostSpec, ImageList, ImageStatus, Outcome
-from agent.api.run import SystemImages
+from agent.api.host import (
+    DirectorySet,
+    DirectoryStatus,
+    Host,
+    HostSpec,
+    ImageList,
+    ImageStatus,
+    Outcome,
+    SystemImages,
+)
 from agent.host.decide import hooks, orders, preparation
 from agent.host.decide.jobs import Backoff, Job
 from agent.host.state import tasks

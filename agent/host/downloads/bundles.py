@@ -19,9 +19,9 @@ from agent.api.host import Source
 from agent.api.masking import mask
 from agent.api.meta import Data
 from agent.api.units import some, spoken
+from agent.host.downloads.names import bundle_file, images_folder, placed_in, places_for
 from agent.host.downloads.remote import Remote
 from agent.host.downloads.signature import Unsigned
-from agent.host.downloads.staging import bundle_file, images_folder, placed_in, places_for
 from agent.host.downloads.transfer import BUNDLE, Progress, Verifier, arriving, fetch
 from agent.host.downloads.urls import check_allowed, is_listed
 from agent.host.files.placement import explained, make_staging_folder, staging_folder

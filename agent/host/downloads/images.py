@@ -10,10 +10,9 @@ from google.protobuf.wrappers_pb2 import BytesValue, StringValue
 
 from agent.api.configpatch import merged
 from agent.api.errors import AgentError
-from agent.api.host import ImageSet, ImageStatus
+from agent.api.host import ImageSet, ImageStatus, SystemImages
 from agent.api.kinds import CLUSTER_CONFIG
 from agent.api.meta import Json
-from agent.api.run import SystemImages
 from agent.k0s import system
 from agent.k0s.install import Install
 from agent.k0s.settings import startup_config

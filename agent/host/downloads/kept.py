@@ -16,15 +16,16 @@ from agent.api.errors import AgentError, BadInput
 from agent.api.host import KeptStatus, Step
 from agent.api.meta import Data
 from agent.host.decide.preparation import binaries_ahead
-from agent.host.downloads.staging import (
+from agent.host.downloads.names import (
+    SavedProofs,
     bundle_file,
     images_folder,
     kept_file,
     obsolete,
+    partial_file,
     placed_in,
     staged_file,
 )
-from agent.host.downloads.transfer import Verifier, partial_file
 from agent.host.files import placement
 from agent.host.state.journal import run_of
 from agent.host.state.values import Kept, Staged
@@ -294,7 +295,7 @@ def _files_of_step(install: Install, step: Step, running: str) -> dict[str, set[
     downloads += [(source, images) for source in step.bundles]
     files: dict[str, set[Path]] = {}
     for source, beside in downloads:
-        proof = Verifier(source, run_of(step), placement.staging_folder(beside))
+        proof = SavedProofs(source, run_of(step), placement.staging_folder(beside))
         if (sha256 := proof.known_sha256()) is None:
             return None
         bundles = [bundle_file(install, sha256, unsigned) for unsigned in (False, True)]

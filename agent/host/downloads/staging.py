@@ -1,28 +1,20 @@
-"""Downloads a new k0s onto the same file system as the old one and verifies it, and names all staged files.
+"""Downloads a new k0s onto the same file system as the old one, and verifies it."""
 
-The image bundles that a host receives together, in one step of a run, form a numbered generation. Their file
-names are the only state. k0s imports the files in name order at each start, so if two generations use one tag
-for different images, the later generation wins.
-"""
-
-import re
 import signal
-from collections.abc import Collection, Iterable
-from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
 from agent.api.masking import mask
+from agent.host.downloads.names import kept_file, staged_file
 from agent.host.downloads.remote import Remote
 from agent.host.downloads.transfer import BINARY, Progress, Verifier, arriving, check_architecture, fetch
 from agent.host.downloads.urls import check_allowed
 from agent.host.files import placement
 from agent.host.state.values import Staged
-from agent.k0s.install import Components, Install
+from agent.k0s.install import Components
 from agent.k0s.settings import this_arch
 from agent.k0s.version import Version
 from agent.runtime import programs
@@ -31,43 +23,6 @@ from agent.runtime.files import sha256_of, sync_folder
 
 # The first run of a binary reads it from a disk that may be slow and busy.
 _FIRST_RUN_TIMEOUT = 60
-_NAME = re.compile(r"k0s-agent-([0-9]{6})-(?:(v.+)-)?([0-9a-f]{64})\.tar")
-
-
-class Placed(NamedTuple):
-    """An image bundle that the agent has put into k0s's images folder, as its file name describes it."""
-
-    generation: int
-    # The k0s version that the bundle came with, or None if it came with none.
-    version: str | None
-    sha256: str
-
-    @property
-    def name(self) -> str:
-        parts = ("k0s-agent", f"{self.generation:06}", self.version, self.sha256)
-        return f"{'-'.join(filter(None, parts))}.tar"
-
-
-def bundle_file(install: Install, sha256: str, unsigned: bool = False) -> Path:
-    """Return the path at which an image bundle is staged.
-
-    The path is outside k0s's images folder, because k0s would import a partial download there. An unsigned
-    bundle, which is trusted only for its URL, has a different name, so that it never resumes a download from
-    another URL.
-    """
-    return (
-        placement.staging_folder(images_folder(install.data_dir)) / f"{'unsigned-' * unsigned}bundle-{sha256}"
-    )
-
-
-def staged_file(binary: Path, sha256: str) -> Path:
-    """Where a downloaded k0s binary waits until it replaces `binary`."""
-    return placement.staging_folder(binary) / f"k0s-{sha256}"
-
-
-def kept_file(binary: Path, sha256: str) -> Path:
-    """Where an old k0s binary is kept for a rollback."""
-    return placement.staging_folder(binary) / f"kept-{sha256}"
 
 
 def stage(
@@ -130,47 +85,3 @@ def _components(path: Path, url: str, version: str) -> Components:
             f"{mask(url)} is k0s {found.k0s}, not {version}", "Correct the version, or the binary's URL."
         )
     return found
-
-
-def images_folder(data_dir: str) -> Path:
-    return Path(data_dir, "images")
-
-
-def placed_in(folder: Path) -> list[Placed]:
-    """The image bundles that the agent has put into k0s's images folder, oldest first."""
-    with suppress(OSError):
-        found = filter(None, (_NAME.fullmatch(path.name) for path in folder.iterdir()))
-        placed = (Placed(int(each[1]), each[2], each[3]) for each in found)
-        return sorted(placed, key=lambda each: (each.generation, each.version or "", each.sha256))
-    return []
-
-
-def places_for(wanted: Iterable[str], version: str, placed: Collection[Placed]) -> dict[str, Placed]:
-    """Choose a file name in k0s's images folder for each bundle, given by its SHA-256 in `wanted`.
-
-    Bundles that arrive together share a generation number. The result stays the same after some or all of the
-    files are in place, so a retry uses the same names.
-    """
-    newest = max((each.generation for each in placed), default=0)
-    current = {each.sha256: each for each in placed if each.generation == newest}
-    digests = set(wanted)
-    if not current or not (digests <= current.keys() or digests >= current.keys()):
-        newest, current = newest + 1, {}
-    return {
-        sha256: current.get(sha256) or Placed(newest, version or None, sha256) for sha256 in sorted(digests)
-    }
-
-
-def obsolete(placed: Collection[Placed], versions: Iterable[str]) -> list[Placed]:
-    """Return the bundles that came with a k0s version that the host neither runs nor can roll back to.
-
-    The last two generations are kept. So is, for each of `versions`, the generation that came with that
-    version or with the closest earlier one. A bundle that came with no version holds an application's images,
-    perhaps their only copy, and is never obsolete.
-    """
-    needed = set(sorted({each.generation for each in placed})[-2:])
-    dated = [(version, each.generation) for each in placed if (version := Version.of(each.version or ""))]
-    for limit in filter(None, map(Version.of, versions)):
-        if earlier := [each for each in dated if each[0] <= limit]:
-            needed.add(max(earlier)[1])
-    return [each for each in placed if each.version and each.generation not in needed]

@@ -15,10 +15,11 @@ from pathlib import Path
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import Source
 from agent.api.masking import mask
+from agent.host.downloads.names import SavedProofs, partial_file, saved_content
 from agent.host.downloads.remote import Body, Remote, is_html
 from agent.host.downloads.urls import parse
 from agent.runtime.config import Config
-from agent.runtime.files import as_text, read_bounded, write_durably
+from agent.runtime.files import as_text, write_durably
 
 # The space that a download must leave free, since k0s uses the same disk.
 _HEADROOM = 16 << 20
@@ -50,10 +51,6 @@ class DownloadKind:
 BINARY = DownloadKind("k0s", 1 << 30, 1)
 # A bundle needs twice its size, because containerd stores its own copy of what it imports.
 BUNDLE = DownloadKind("an image bundle", 32 << 30, 2)
-
-
-def partial_file(path: Path) -> Path:
-    return path.with_name(f"{path.name}.partial")
 
 
 @contextmanager
@@ -242,31 +239,11 @@ def listed_sha256(data: bytes, name: str, origin: str) -> str:
     return hashes.pop()
 
 
-@dataclass(frozen=True)
-class Verifier:
+class Verifier(SavedProofs):
     """Obtains and checks the checksum and the signature of a download.
 
     Both are saved beside the file, so that it can be verified again later without contacting the mirror.
     """
-
-    source: Source
-    # A checksum from a checksum file is cached for one run only, since the mirror may be fixed before the next.
-    run: str
-    folder: Path
-
-    @property
-    def sum_file(self) -> Path:
-        """The file that caches the SHA-256 which was read from the mirror's checksum file for this download."""
-        key = "\n".join((self.run, self.source.url, self.source.checksums_url))
-        return self.folder / f"sum-{hashlib.sha256(key.encode()).hexdigest()}"
-
-    def signature_file(self, sha256: str) -> Path:
-        return self.folder / f"signature-{sha256}"
-
-    def known_sha256(self) -> str | None:
-        """Return the checksum from the Upgrade or from the cache, or None if it must be fetched from the mirror."""
-        text = self.source.sha256 or _saved(self.sum_file).decode(errors="replace")
-        return text.lower() if re.fullmatch("[0-9a-fA-F]{64}", text) else None
 
     def obtain(self, config: Config, remote: Remote) -> tuple[str, bytes]:
         """Return the SHA-256 that the file must have, and its signature, which is empty if this host requires none."""
@@ -276,7 +253,7 @@ class Verifier:
         # Imported here, so that the daemon does not load the cryptography package.
         from agent.host.downloads.signature import early_signature
 
-        keys, saved = [Path(key) for key in config.trusted_keys], _saved(self.signature_file(sha256))
+        keys, saved = [Path(key) for key in config.trusted_keys], saved_content(self.signature_file(sha256))
         return sha256, early_signature(self.source.url, sha256, keys, remote, saved)
 
     def confirm(self, file: Path, sha256: str, signature: bytes, config: Config, remote: Remote) -> bytes:
@@ -295,12 +272,5 @@ class Verifier:
         """Save the checksum and the signature of a verified download, so that the mirror need not be asked again."""
         if self.known_sha256() != sha256:
             write_durably(self.sum_file, sha256.encode())
-        if signature and signature != _saved(self.signature_file(sha256)):
+        if signature and signature != saved_content(self.signature_file(sha256)):
             write_durably(self.signature_file(sha256), signature)
-
-
-def _saved(path: Path) -> bytes:
-    """The content of a cached checksum or signature. It is empty if the file cannot be read."""
-    with suppress(OSError):
-        return read_bounded(path, 1 << 20)
-    return b""

@@ -11,8 +11,7 @@ from agent.api.host import ConfigStatus, Host, Outcome, Source, Step, WantedConf
 from agent.api.meta import Json
 from agent.host import work
 from agent.host.decide.orders import outcome_of_step
-from agent.host.downloads.staging import images_folder, placed_in, staged_file
-from agent.host.downloads.transfer import Verifier
+from agent.host.downloads.names import SavedProofs, images_folder, placed_in, staged_file
 from agent.host.files import k0sconfig
 from agent.host.files.directories import in_place
 from agent.host.files.k0sconfig import file_change
@@ -60,7 +59,7 @@ def downloaded(step: Step, install: Install) -> frozenset[Source]:
     binary, images = Path(install.binary), images_folder(install.data_dir)
 
     def sha256(source: Source, beside: Path) -> str | None:
-        return Verifier(source, run_of(step), staging_folder(beside)).known_sha256()
+        return SavedProofs(source, run_of(step), staging_folder(beside)).known_sha256()
 
     binaries = filter(None, (step.binary, *(each.binary for each in step.spares)))
     found = [

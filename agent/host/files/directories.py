@@ -15,10 +15,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from agent.api.directory import Directory
 from agent.api.errors import AgentError
 from agent.api.host import DirectorySet, DirectoryStatus
 from agent.api.units import seconds, some
-from agent.api.upgrade import Directory
 from agent.host.hooks import run_hooks
 from agent.runtime.config import Config
 from agent.runtime.paths import CONFIG_FILE, HOOKS_DIR, RUN_DIR, STATE_DIR

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from agent.api.configpatch import merged, path_of, removed_fields
-from agent.api.host import ImageList, ImageSet
+from agent.api.host import ImageList, ImageSet, SystemImages
 from agent.api.meta import digest
-from agent.api.run import SystemImages
 from agent.api.units import some
 from agent.api.waits import Code, Wait
 from agent.k0s.system import KUBE_PROXY, image_pins

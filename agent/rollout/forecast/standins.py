@@ -36,6 +36,7 @@ from agent.api.host import (
 from agent.api.meta import Json, Metadata, to_json
 from agent.api.profiles import profiles_in
 from agent.api.upgrade import Drain, Upgrade
+from agent.api.upgradekinds import FREEZE, UPGRADE
 from agent.api.waits import Code, Wait
 from agent.k0s.readers import BALANCER, EVERY_ENTRY, altered_entries, for_file, worker_entries
 from agent.k0s.system import worker_config_name
@@ -51,10 +52,10 @@ from agent.rollout.system.parts import part_name, parts
 
 # The field of the snapshot that holds each kind.
 _BY_NAME = {
-    kinds.UPGRADE.name: "upgrades",
+    UPGRADE.name: "upgrades",
     kinds.HOST.name: "hosts",
     kinds.NODE.name: "nodes",
-    kinds.FREEZE.name: "freezes",
+    FREEZE.name: "freezes",
 }
 _BY_KEY = {kinds.ROLE.name: "roles", kinds.ROLE_BINDING.name: "role_bindings"}
 _SINGLE = {kinds.LEASE.name: "lease", kinds.CLUSTER_CONFIG.name: "cluster_config"}

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from agent.api.errors import BadInput
 from agent.api.host import DirectorySet, HostStatus, State, WantedConfig
-from agent.api.kinds import refuse_unknown_fields
 from agent.api.meta import PREPARED_LABEL_PREFIX, digest, to_json
 from agent.api.records import KnownFailure
 from agent.api.requests import Expedite, Requests, requests_for, still_in_force, unanswered_expedite
 from agent.api.run import Plan, Run, RunPhase, Trigger
 from agent.api.upgrade import Expedited, Failure, Follow, Following, Phase, Upgrade, UpgradeSpec
+from agent.api.upgradekinds import refuse_unknown_fields
 from agent.api.validation import checked, refuse_empty_hosts
 from agent.api.waits import Wait
 from agent.k0s.version import Version

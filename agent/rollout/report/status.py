@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from agent.api.kinds import UPGRADE, NewerUpgrade
 from agent.api.meta import merge_patch, replacing_patch, to_json
 from agent.api.requests import requests_for, stored_requests
 from agent.api.run import Run, RunPhase
 from agent.api.units import moment, seconds, some
 from agent.api.upgrade import Condition, Failure, Phase, UpgradeStatus
+from agent.api.upgradekinds import UPGRADE, NewerUpgrade
 from agent.api.waits import Code, Wait
 from agent.rollout.cluster.snapshot import Cluster, Member
 from agent.rollout.cluster.writes import Note, Write, patch

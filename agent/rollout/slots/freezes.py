@@ -10,10 +10,10 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.api.freeze import PAUSE_LABEL, Freeze, FreezePhase, FreezeStatus
-from agent.api.kinds import FREEZE, UPGRADE
 from agent.api.meta import to_json
 from agent.api.requests import REQUESTS_ANNOTATION
 from agent.api.slots import KnownFreeze, Slot
+from agent.api.upgradekinds import FREEZE, UPGRADE
 from agent.rollout.cluster.snapshot import Cluster
 from agent.rollout.cluster.writes import OURS, Write, create, patch
 from agent.rollout.intent.failures import run_key

@@ -2,10 +2,10 @@
 
 import msgspec
 
-from agent.api import kinds
 from agent.api.freeze import PAUSE_LABEL
 from agent.api.meta import merge_patch
 from agent.api.requests import REQUESTS_ANNOTATION, asked
+from agent.api.upgradekinds import FREEZE, UPGRADE
 from agent.rollout.intent.goal import asked_for, inputs_hash
 from tests.sim.product.releases import build_at
 
@@ -14,23 +14,23 @@ def apply(world, name, spec):
     policy = world.record.policies.get(name)
     change = merge_patch(policy.spec if policy else {}, spec)
     world.record.applied(name, spec, build_at(spec["binaries"][0]["url"]) if "version" in spec else None)
-    world.api.put(kinds.UPGRADE, name, {"spec": change})
+    world.api.put(UPGRADE, name, {"spec": change})
 
 
 def retry_in_the_spec(world, name):
     world.record.retried(name)
-    world.api.put(kinds.UPGRADE, name, {"spec": {"retry": str(world.api.revision)}})
+    world.api.put(UPGRADE, name, {"spec": {"retry": str(world.api.revision)}})
 
 
 def replace(world, name):
     """`kubectl replace` with the same spec. The status stays, since it is a subresource."""
     world.record.replaced(name)
-    world.api.put(kinds.UPGRADE, name, {"metadata": {"annotations": None}})
+    world.api.put(UPGRADE, name, {"metadata": {"annotations": None}})
 
 
 def delete(world, name):
     world.record.deleted(name)
-    world.api.remove(kinds.UPGRADE, name)
+    world.api.remove(UPGRADE, name)
 
 
 def requests(world, name, **changes):
@@ -41,16 +41,16 @@ def requests(world, name, **changes):
 
 def request(world, name, **changes):
     text = msgspec.json.encode(requests(world, name, **changes)).decode()
-    world.api.put(kinds.UPGRADE, name, {"metadata": {"annotations": {REQUESTS_ANNOTATION: text}}})
+    world.api.put(UPGRADE, name, {"metadata": {"annotations": {REQUESTS_ANNOTATION: text}}})
 
 
 def freeze(world, name, period):
     spec = {"from": period.start, "until": period.until, "upgrades": period.upgrades}
     world.record.freezes[name] = period
-    world.api.put(kinds.FREEZE, name, {"metadata": {"labels": {PAUSE_LABEL: "true"}}, "spec": spec})
+    world.api.put(FREEZE, name, {"metadata": {"labels": {PAUSE_LABEL: "true"}}, "spec": spec})
 
 
 def thaw(world, name):
     del world.record.freezes[name]
-    world.deleted_freezes |= {world.api.get(kinds.FREEZE, name).metadata.uid}
-    world.api.remove(kinds.FREEZE, name)
+    world.deleted_freezes |= {world.api.get(FREEZE, name).metadata.uid}
+    world.api.remove(FREEZE, name)

@@ -5,6 +5,7 @@ import dataclasses
 from agent.api import kinds, records
 from agent.api.meta import NAMESPACE
 from agent.api.slots import LEASE_NAME
+from agent.api.upgradekinds import FREEZE, UPGRADE
 from agent.rollout import decide
 from agent.rollout.cluster.snapshot import Cluster, GateReading, Listing
 
@@ -78,10 +79,10 @@ class Coordinator:
         api = self.api
         return {
             "lease": api.get(kinds.LEASE, LEASE_NAME, NAMESPACE),
-            "upgrades": api.list(kinds.UPGRADE),
+            "upgrades": api.list(UPGRADE),
             "hosts": api.list(kinds.HOST),
             "nodes": api.list(kinds.NODE),
-            "freezes": api.list(kinds.FREEZE),
+            "freezes": api.list(FREEZE),
             "decisions": api.get(kinds.DECISIONS, records.DECISIONS_NAME, NAMESPACE),
         }
 

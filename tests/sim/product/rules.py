@@ -7,6 +7,7 @@ import msgspec
 from agent.api import kinds
 from agent.api.slots import read_ledger
 from agent.api.upgrade import Phase
+from agent.api.upgradekinds import FREEZE, UPGRADE
 from tests.sim.product.record import CERTIFICATE_MARGIN, CLOSES, OPENS, SOAK, Cause, Freeze
 from tests.sim.product.releases import TYPO, Build, build_at, minor, rank, short
 from tests.sim.violation import Violation
@@ -42,14 +43,14 @@ class Rules:
             for slot in read_ledger(stored).slots:
                 if (slot.host, slot.id) not in self._grants:
                     self._grants[slot.host, slot.id] = Grant(self._binding_freeze(slot), self._closed(slot))
-        elif kind is kinds.UPGRADE and stored:
+        elif kind is UPGRADE and stored:
             before, self._statuses[stored.metadata.uid] = (
                 self._statuses.get(stored.metadata.uid),
                 stored.status,
             )
             if before is not None and before is not stored.status:
                 self._status_changed(self.record.policies[name], before, stored.status)
-        elif kind is kinds.FREEZE:
+        elif kind is FREEZE:
             self._freeze_changed(name, stored)
 
     def _freeze_changed(self, name, stored):
@@ -61,7 +62,7 @@ class Rules:
             self.record.freezes[name] = Freeze(None, None, stored.spec.upgrades)
 
     def _binding_freeze(self, slot):
-        stored = self.world.api.list(kinds.FREEZE)
+        stored = self.world.api.list(FREEZE)
         holding = (
             name for name, each in self.record.freezes.items() if each.holds(slot.upgrade, self.world.now)
         )
@@ -177,7 +178,7 @@ class Rules:
         world = self.world
         self.gate_was_open = not world.gate_closed
         for name in self.record.freezes:
-            if not world.api.get(kinds.FREEZE, name).acknowledged:
+            if not world.api.get(FREEZE, name).acknowledged:
                 raise broken(10, f"the coordinator has not acknowledged Freeze {name}")
         for policy in self.record.policies.values():
             self._check_ready(policy, world.upgrade(policy.name).status)

@@ -2,6 +2,7 @@
 
 from agent.api import kinds, records
 from agent.api.slots import read_ledger
+from agent.api.upgradekinds import FREEZE, UPGRADE
 from tests.sim.product.releases import short
 
 
@@ -37,8 +38,8 @@ def _config_map(stored):
 
 # By kind: how an object is told, and whether that is a detail.
 _TELLERS = {
-    kinds.UPGRADE.name: (_upgrade, False),
-    kinds.FREEZE.name: (_freeze, False),
+    UPGRADE.name: (_upgrade, False),
+    FREEZE.name: (_freeze, False),
     kinds.HOST.name: (_host, True),
     kinds.LEASE.name: (_lease, True),
     kinds.DECISIONS.name: (_config_map, True),

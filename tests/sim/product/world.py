@@ -6,6 +6,7 @@ from datetime import timedelta
 from agent.api import kinds
 from agent.api.meta import NAMESPACE
 from agent.api.slots import LEASE_NAME, read_ledger
+from agent.api.upgradekinds import UPGRADE
 from tests.sim.api import Api
 from tests.sim.product.agents import Agent
 from tests.sim.product.coordinator import Coordinator
@@ -57,7 +58,7 @@ class World:
         return self.api.get(kinds.HOST, name, NAMESPACE)
 
     def upgrade(self, name):
-        return self.api.get(kinds.UPGRADE, name)
+        return self.api.get(UPGRADE, name)
 
     def say(self, line, detail=False):
         if self.story:
@@ -170,7 +171,7 @@ class World:
             self.api.put(kinds.NODE, agent.name, {"status": status})
 
     def _list_is_due(self):
-        follows = [each.status.follow for each in self.api.list(kinds.UPGRADE).values() if each.spec.follow]
+        follows = [each.status.follow for each in self.api.list(UPGRADE).values() if each.spec.follow]
         if not follows or (listing := self.coordinator.listing) is None:
             return bool(follows)
         soaked = any(each and each.due and listing.at < each.due <= self.now for each in follows)
@@ -194,7 +195,7 @@ class World:
     def _appointments(self):
         """The times at which something becomes due, or allowed."""
         yield from self.record.appointments()
-        for upgrade in self.api.list(kinds.UPGRADE).values():
+        for upgrade in self.api.list(UPGRADE).values():
             yield upgrade.status.follow and upgrade.status.follow.due
         listing = self.coordinator.listing
         if listing and listing.releases != tuple(each.as_listed() for each in self.listed):

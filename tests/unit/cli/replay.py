@@ -3,12 +3,13 @@
 from agent.api import kinds
 from agent.api.meta import NAMESPACE, to_json
 from agent.api.slots import LEASE_NAME
+from agent.api.upgradekinds import FREEZE, UPGRADE
 
 
 def publish(cluster, api):
     served = {
         kind.plural: {name: to_json(each) for name, each in cluster.api.list(kind).items()}
-        for kind in (kinds.UPGRADE, kinds.HOST, kinds.NODE, kinds.FREEZE)
+        for kind in (UPGRADE, kinds.HOST, kinds.NODE, FREEZE)
     }
     # The simulation has no election.
     held = {"holderIdentity": "c1", "leaseDurationSeconds": 15, "renewTime": cluster.api.now.isoformat()}

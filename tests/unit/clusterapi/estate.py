@@ -4,9 +4,9 @@ import contextlib
 
 import msgspec
 
-from agent.api import kinds
 from agent.api.meta import merge_patch, to_json
 from agent.api.upgrade import UpgradeSpec
+from agent.api.upgradekinds import UPGRADE
 from agent.clusterapi import clients, objects
 from agent.clusterapi.objects import ClusterApiMachine, MachineGroup, Owner
 from agent.clusterapi.settings import Settings
@@ -84,7 +84,7 @@ class Estate:
     def _write(self, _, present, spec, group):
         change = merge_patch(to_json(present.spec if present else UpgradeSpec()), to_json(spec))
         metadata = {"annotations": {GROUP_ANNOTATION: str(group)}}
-        self.sim.api.put(kinds.UPGRADE, UPGRADE_NAME, {"metadata": metadata, "spec": change})
+        self.sim.api.put(UPGRADE, UPGRADE_NAME, {"metadata": metadata, "spec": change})
 
     # What the updater asks of the management cluster.
 

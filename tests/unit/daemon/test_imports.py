@@ -18,12 +18,13 @@ print(*{name.partition(".")[0] for name, module in sys.modules.items() if module
     assert "httpx" in loaded.split() and not heavy.intersection(loaded.split())
 
 
-def test_a_workers_daemon_loads_none_of_the_coordinators_code():
+def test_a_workers_daemon_loads_no_code_that_coordinates_or_downloads():
     script = "import sys, agent.cli.service, agent.runtime.daemon; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
 
     assert "agent.host.loop" in loaded.split()
-    assert not {"agent.rollout", "agent.coordinator"}.intersection(loaded.split())
+    unneeded = {"agent.rollout", "agent.coordinator", "agent.api.upgrade", "agent.host.downloads.remote"}
+    assert not unneeded.intersection(loaded.split())
 
 
 def test_a_coordinator_leaves_apprise_to_its_children():

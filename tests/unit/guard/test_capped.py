@@ -24,8 +24,9 @@ import httpx
 import pytest
 
 from agent.api.errors import AgentError
-from agent.api.kinds import HOST, UPGRADE
+from agent.api.kinds import HOST
 from agent.api.upgrade import Gate, PrometheusGate
+from agent.api.upgradekinds import UPGRADE
 from agent.api.validation import checked
 from agent.coordinator.gatereader import read_gate
 from agent.host.downloads.releaselist import read_releases

@@ -6,9 +6,9 @@ import os
 
 import pytest
 
+from agent.api.directory import Directory
 from agent.api.host import DirectorySet
 from agent.api.masking import mask
-from agent.api.upgrade import Directory
 from agent.host import hooks
 from agent.host.files.directories import provide
 from agent.runtime import supervision

@@ -15,6 +15,7 @@ from agent.api.core import ConfigMap, Lease
 from agent.api.meta import API_VERSION, to_json
 from agent.api.run import Halt, Run
 from agent.api.schema import crds
+from agent.api.upgradekinds import UPGRADE
 from agent.coordinator.loop import VERSION_ANNOTATION, is_newer
 from agent.host.downloads import kept
 from agent.host.state import journal
@@ -25,9 +26,7 @@ from agent.runtime import config
 
 STORED = Path(__file__).parents[2] / "stored"
 STARTED = "2027-01-01T12:00:00Z"
-OBJECTS = [
-    (kind, path) for kind in (kinds.UPGRADE, kinds.HOST) for path in STORED.glob(f"{kind.name.lower()}-*")
-]
+OBJECTS = [(kind, path) for kind in (UPGRADE, kinds.HOST) for path in STORED.glob(f"{kind.name.lower()}-*")]
 each_object = pytest.mark.parametrize(("kind", "path"), OBJECTS, ids=[path.stem for _, path in OBJECTS])
 
 
@@ -133,7 +132,7 @@ def test_a_run_that_was_stored_with_flags_opens_as_a_plan(flags, trigger, phase,
 
 def test_a_later_agent_carries_a_stored_run_on():
     """With other hashes it would start a new run, and take no host's step or directories for its own."""
-    upgrade = kinds.UPGRADE.decode((STORED / "upgrade-v1alpha1.json").read_bytes())
+    upgrade = UPGRADE.decode((STORED / "upgrade-v1alpha1.json").read_bytes())
     host = kinds.HOST.decode((STORED / "host-v1alpha1.json").read_bytes())
     snapshot = Cluster(upgrade.status.run.started, Lease(), {"k0s": upgrade}, {host.name: host})
 

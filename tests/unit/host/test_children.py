@@ -18,7 +18,7 @@ from agent.api.host import Source
 from agent.host import children
 from agent.host.children import RunningTask
 from agent.host.decide.jobs import Job
-from agent.host.downloads.staging import staged_file
+from agent.host.downloads.names import staged_file
 from agent.host.state import tasks
 from agent.host.state.values import Staged
 from agent.runtime.config import Config

@@ -9,10 +9,11 @@ import pytest
 
 from agent.api.core import Lease, Node
 from agent.api.errors import AgentError
+from agent.api.host import Mark
 from agent.api.meta import Metadata
 from agent.api.requests import Requests, requests_for
 from agent.api.run import Run
-from agent.api.slots import FailedTurn, Mark, Workload, node_mark, node_workloads, read_ledger
+from agent.api.slots import FailedTurn, Workload, node_mark, node_workloads, read_ledger
 from agent.api.upgrade import Upgrade, UpgradeStatus
 
 SAMPLE = (Path(__file__).parents[2] / "stored/ledger-1.json").read_text()

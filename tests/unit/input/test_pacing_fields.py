@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.api.errors import BadInput
-from agent.api.kinds import FREEZE
 from agent.api.upgrade import Binary, Bundle, RestartSpec, UpgradeSpec, Window
+from agent.api.upgradekinds import FREEZE
 from agent.api.validation import checked
 from agent.cli.manifests import load_manifests, manifest
 from agent.k0s.version import Version

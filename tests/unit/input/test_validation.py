@@ -4,9 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent.api import formats
+from agent.api.directory import Directory
 from agent.api.errors import BadInput
 from agent.api.specrules import lacks_checksum
-from agent.api.upgrade import Binary, Directory, Upgrade, UpgradeSpec, Workers
+from agent.api.upgrade import Binary, Upgrade, UpgradeSpec, Workers
 from agent.api.validation import checked
 from agent.k0s import version
 from agent.k0s.version import Version

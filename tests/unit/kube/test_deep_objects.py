@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from agent.api import kinds
 from agent.api.errors import BadInput
-from agent.api.kinds import UPGRADE
+from agent.api.upgradekinds import UPGRADE
 from agent.api.validation import checked
 from agent.kube.cache import Cache
 from agent.rollout.cluster.snapshot import Cluster

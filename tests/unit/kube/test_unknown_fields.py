@@ -5,8 +5,8 @@ import json
 import pytest
 
 from agent.api.errors import BadInput
-from agent.api.kinds import UPGRADE, refuse_unknown_fields
 from agent.api.meta import to_json
+from agent.api.upgradekinds import UPGRADE, refuse_unknown_fields
 
 KNOWN = {
     "version": "v1.34.3+k0s.0",

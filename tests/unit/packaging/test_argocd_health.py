@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from lupa.lua51 import LuaRuntime
 
-from agent.api.kinds import UPGRADE
 from agent.api.meta import GROUP, to_json
+from agent.api.upgradekinds import UPGRADE
 from agent.runtime.documents import load_documents
 from tests.sim.cluster import NEW, NEWER, SimCluster
 

@@ -20,7 +20,7 @@ from agent.api.host import Source
 from agent.host.downloads import bundles
 from agent.host.downloads.bundles import images_in
 from agent.host.downloads.kept import tidy
-from agent.host.downloads.staging import Placed, obsolete, placed_in, places_for
+from agent.host.downloads.names import Placed, obsolete, placed_in, places_for
 from agent.k0s.settings import this_arch
 from agent.runtime.config import Config
 from tests.staging import sha256

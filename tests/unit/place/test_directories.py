@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from agent.api.directory import Directory
 from agent.api.host import DirectorySet, DirectoryStatus
-from agent.api.upgrade import Directory
 from agent.host import hooks
 from agent.host.files.directories import in_place, provide
 from agent.runtime.config import Config

@@ -11,9 +11,8 @@ from msgspec.structs import replace
 from agent.api.errors import BadInput
 from agent.api.host import Source
 from agent.host.downloads.bundles import fetch_bundle
+from agent.host.downloads.names import bundle_file, partial_file
 from agent.host.downloads.signature import signs_file
-from agent.host.downloads.staging import bundle_file
-from agent.host.downloads.transfer import partial_file
 from agent.runtime.config import Config
 from tests.lab import oci
 from tests.staging import KEYS, sha256

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from agent.api.directory import Directory
 from agent.api.errors import BadInput
 from agent.api.meta import Requirement, Selector, digest, merge_patch, replacing_patch, to_json
 from agent.api.units import seconds, some, spoken
-from agent.api.upgrade import Directory, UpgradeSpec
+from agent.api.upgrade import UpgradeSpec
 from agent.api.validation import checked
 from agent.api.waits import Code, Wait
 from agent.rollout.intent.goal import inputs_hash

@@ -7,6 +7,7 @@ import pytest
 from agent.api import kinds
 from agent.api.meta import NAMESPACE
 from agent.api.upgrade import Phase
+from agent.api.upgradekinds import UPGRADE
 from agent.coordinator import loop
 from agent.rollout.decide import decide_turns
 from agent.rollout.executor.rollout import ZONE_LABEL
@@ -67,7 +68,7 @@ def test_focused_decisions_alone_take_every_worker_through_in_order(more):
         lambda cluster: cluster.request(skip=("w09",)),
         lambda cluster: cluster.apply(paused=True),
         lambda cluster: cluster.apply("other", version=NEW),
-        lambda cluster: cluster.api.remove(kinds.UPGRADE, "k0s"),
+        lambda cluster: cluster.api.remove(UPGRADE, "k0s"),
         lambda cluster: cluster.api.remove(kinds.HOST, "w11", NAMESPACE),
         lambda cluster: cluster.join("w99"),
         lambda cluster: cluster.leave("w11"),

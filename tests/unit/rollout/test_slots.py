@@ -7,6 +7,7 @@ from agent.api import kinds
 from agent.api.errors import AgentError
 from agent.api.meta import NAMESPACE
 from agent.api.slots import LEASE_NAME, SLOTS_ANNOTATION
+from agent.api.upgradekinds import UPGRADE
 from agent.api.waits import Code
 from agent.cli.cluster.hostrows import host_rows
 from tests.sim.cluster import NEW, OLD, SimCluster
@@ -38,7 +39,7 @@ def test_a_slot_opens_on_lease_node_host_and_closes_on_host_node_lease(cluster):
     protocol = [
         (write.kind.name, write.note and write.note.reason)
         for write in cluster.landed
-        if write.kind is kinds.LEASE or (write.note and write.kind is not kinds.UPGRADE)
+        if write.kind is kinds.LEASE or (write.note and write.kind is not UPGRADE)
     ]
     assert protocol == [
         *(("Lease", "SlotGranted"), ("Node", "Cordoned"), ("Host", "Ordered")),

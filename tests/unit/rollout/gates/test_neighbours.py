@@ -7,6 +7,7 @@ import pytest
 
 from agent.api import kinds
 from agent.api.core import Lease, ManagedMetadata, Untyped
+from agent.api.upgradekinds import UPGRADE
 from agent.cli.cluster.purge import node_cleaning
 from agent.rollout.assign import TAINT
 from agent.rollout.cluster.neighbours import KURED_LOCK, SCALE_DOWN_DISABLED, busy_upgrader, kured_holders
@@ -57,7 +58,7 @@ def test_nodes_are_tainted_before_the_first_cordon_and_until_they_are_done(clust
         lambda cluster: cluster.request(abort=True),
         lambda cluster: cluster.request(skip=("w2",)),
         lambda cluster: cluster.tick(600),
-        lambda cluster: cluster.api.remove(kinds.UPGRADE, "k0s"),
+        lambda cluster: cluster.api.remove(UPGRADE, "k0s"),
     ],
     ids=["paused", "aborted", "skipped", "halted", "deleted"],
 )

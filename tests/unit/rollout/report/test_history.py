@@ -15,6 +15,7 @@ from agent.api.meta import NAMESPACE, Metadata
 from agent.api.records import HISTORY_KEY, HISTORY_NAME, History, HistoryEntry, HostTurn, read_history
 from agent.api.requests import REQUESTER_ANNOTATION
 from agent.api.run import Run
+from agent.api.upgradekinds import UPGRADE
 from agent.rollout.report import history
 from agent.rollout.report.changes import MOST_EDITS
 from agent.rollout.report.freezelog import MOST_ENTRIES, freeze_entries
@@ -41,9 +42,9 @@ def test_it_has_each_run_and_turn_and_outlives_the_upgrade_and_the_host():
     cluster = audited()
     cluster["w1"].bad[NEW] = "crashes"
     cluster.apply(version=NEW).wait(60)
-    cluster.api.put(kinds.UPGRADE, "k0s", {"metadata": {"annotations": {REQUESTER_ANNOTATION: "1 ada"}}})
+    cluster.api.put(UPGRADE, "k0s", {"metadata": {"annotations": {REQUESTER_ANNOTATION: "1 ada"}}})
     cluster.request(rollback="*").wait(60)
-    cluster.apply(version=NEWER, paused=True).settle().api.remove(kinds.UPGRADE, "k0s")
+    cluster.apply(version=NEWER, paused=True).settle().api.remove(UPGRADE, "k0s")
     cluster.leave("w1")
 
     third, second, first = stored(cluster.settle()).runs

@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 
 from agent.api import kinds
+from agent.api.upgradekinds import UPGRADE
 from tests.sim.cluster import NEW, NEWER, OLD, SimCluster
 
 
@@ -13,7 +14,7 @@ def condition(cluster, name):
 
 
 def events(cluster):
-    return [each.note.reason for each in cluster.landed if each.note and each.kind is kinds.UPGRADE]
+    return [each.note.reason for each in cluster.landed if each.note and each.kind is UPGRADE]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pytest
 
 from agent.api import kinds
+from agent.api.upgradekinds import UPGRADE
 from agent.rollout.executor.bridge import COMPONENT_LABEL, ROLE_NAME
 from tests.sim.cluster import SimCluster
 
@@ -96,7 +97,7 @@ def test_it_is_removed_after_an_abort(cluster):
 
 
 def test_it_outlives_the_upgrade_while_minors_are_mixed(cluster):
-    cluster.apply(version=UNFIXED, hosts={"names": ["b1", "b2"]}).settle().api.remove(kinds.UPGRADE, "k0s")
+    cluster.apply(version=UNFIXED, hosts={"names": ["b1", "b2"]}).settle().api.remove(UPGRADE, "k0s")
     lead(cluster, "1.30").settle()
 
     assert served(cluster, "default", "1.29") == "default by 1.29"

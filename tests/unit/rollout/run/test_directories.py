@@ -3,6 +3,7 @@
 import pytest
 
 from agent.api import kinds
+from agent.api.upgradekinds import UPGRADE
 from agent.host.state import tasks
 from tests.sim import machine
 from tests.sim.children import result_of
@@ -63,7 +64,7 @@ def test_each_upgrade_keeps_its_own_and_takes_them_along_when_deleted(cluster):
     cluster.apply(directories=ONE).apply("other", directories=TWO[1:], hosts={"names": ["w1"]}).settle()
     assert (paths(cluster, "w1"), labelled(cluster, "other")) == (["/opt/a", "/opt/b"], ["w1"])
 
-    cluster.api.remove(kinds.UPGRADE, "k0s")
+    cluster.api.remove(UPGRADE, "k0s")
     cluster.settle()
     assert (paths(cluster, "w1"), labelled(cluster), labelled(cluster, "other")) == (["/opt/b"], [], ["w1"])
 

@@ -5,8 +5,8 @@ import secrets
 import msgspec
 import pytest
 
-from agent.api import kinds
 from agent.api.requests import ALL_HOSTS, EXPEDITE_ANNOTATION, Expedite
+from agent.api.upgradekinds import UPGRADE
 from agent.k0s.version import RELEASE_LIST
 from agent.rollout.intent.follow import lists_to_read
 from tests.sim.cluster import SimCluster
@@ -20,7 +20,7 @@ def ask(cluster, release=None, now=False):
     generation = cluster.upgrade().metadata.generation
     request = Expedite(secrets.token_hex(6), cluster.api.now, "ada", generation, release, now)
     annotations = {EXPEDITE_ANNOTATION: msgspec.json.encode(request).decode()}
-    cluster.api.put(kinds.UPGRADE, "k0s", {"metadata": {"annotations": annotations}})
+    cluster.api.put(UPGRADE, "k0s", {"metadata": {"annotations": annotations}})
     return cluster
 
 
@@ -65,7 +65,7 @@ def test_a_freeze_holds_a_run_that_ignores_windows_and_the_request_outlasts_it()
     cluster = production()
     cluster.freeze()
     read(ask(cluster, B, now=True), A, B)
-    cluster.api.put(kinds.UPGRADE, "k0s", {"metadata": {"annotations": None}})
+    cluster.api.put(UPGRADE, "k0s", {"metadata": {"annotations": None}})
     assert (runs(cluster.wait(HOUR)), cluster.status.phase) == ({A}, "Paused")
 
     cluster.thaw()

@@ -2,11 +2,11 @@
 
 import pytest
 
-from agent.api import kinds
 from agent.api.freeze import PAUSE_LABEL
 from agent.api.requests import REQUESTS_ANNOTATION
 from agent.api.slots import SLOTS_ANNOTATION
 from agent.api.upgrade import Release
+from agent.api.upgradekinds import FREEZE, UPGRADE
 from agent.k0s.version import RELEASE_LIST
 from agent.rollout.cluster.snapshot import Listing
 from tests.sim.cluster import NEW, NEWER, OLD, SimCluster
@@ -19,11 +19,11 @@ def cluster():
 
 
 def phase(cluster, name="pause"):
-    return cluster.api.get(kinds.FREEZE, name).status.phase
+    return cluster.api.get(FREEZE, name).status.phase
 
 
 def kubectl_replace(cluster):
-    cluster.api.put(kinds.UPGRADE, "k0s", {"metadata": {"annotations": None}})
+    cluster.api.put(UPGRADE, "k0s", {"metadata": {"annotations": None}})
     return cluster
 
 
@@ -108,7 +108,7 @@ def test_a_coordinator_whose_watch_lacks_an_acknowledged_freeze_grants_nothing(c
     )
     before = cluster.upgrade()
     cluster.freeze().settle()
-    stored = cluster.api.get(kinds.FREEZE, "pause")
+    stored = cluster.api.get(FREEZE, "pause")
 
     writes = cluster.decide(lambda versions: None if stored in versions else versions[-1])
 
@@ -119,12 +119,12 @@ def test_a_coordinator_whose_watch_lacks_an_acknowledged_freeze_grants_nothing(c
 def test_a_pause_that_an_earlier_release_stored_becomes_a_freeze_that_resume_can_delete(cluster):
     cluster.apply(version=NEW, paused=True).settle()
     cluster.api.put(
-        kinds.UPGRADE, "k0s", {"metadata": {"annotations": {REQUESTS_ANNOTATION: '{"run":1,"pause":true}'}}}
+        UPGRADE, "k0s", {"metadata": {"annotations": {REQUESTS_ANNOTATION: '{"run":1,"pause":true}'}}}
     )
 
     kubectl_replace(cluster.apply(paused=False).settle()).wait(3600)
 
-    (freeze,) = cluster.api.list(kinds.FREEZE).values()
+    (freeze,) = cluster.api.list(FREEZE).values()
     assert (PAUSE_LABEL in freeze.metadata.labels, freeze.spec.upgrades, cluster.restarts) == (
         True,
         ("k0s",),

@@ -2,8 +2,8 @@
 
 import pytest
 
-from agent.api import kinds
 from agent.api.slots import SLOTS_ANNOTATION
+from agent.api.upgradekinds import UPGRADE
 from agent.k0s.version import Version
 from agent.rollout.executor.gates import still_held_by
 from tests.sim.cluster import NEW, NEWER, OLD, SimCluster
@@ -156,7 +156,7 @@ def test_a_skip_that_cannot_free_the_run_says_why(skipped, ill, target, said):
 def test_an_upgrade_in_line_can_be_aborted(cluster):
     cluster.until(lambda: cluster.restarts).apply("other", **DIRECTORY).request("other", abort=True).settle()
 
-    assert cluster.api.get(kinds.UPGRADE, "other").status.run.reason == "Aborted"
+    assert cluster.api.get(UPGRADE, "other").status.run.reason == "Aborted"
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ from datetime import timedelta
 import msgspec
 import pytest
 
-from agent.api import kinds
 from agent.api.proven import Proven, ProvenRelease
 from agent.api.upgrade import Binary, Release
+from agent.api.upgradekinds import UPGRADE
 from agent.rollout.cluster.snapshot import ProofReading
 from agent.rollout.forecast.preview import preview
 from agent.rollout.intent.completions import proven_by
@@ -54,7 +54,7 @@ def test_a_release_is_proven_once_its_run_is_complete_and_outlives_its_upgrade()
     assert proven(cluster) == {}
 
     ended = cluster.settle().status.run.ended
-    cluster.api.remove(kinds.UPGRADE, "k0s")
+    cluster.api.remove(UPGRADE, "k0s")
     cluster.wait(DAY).apply("again", version=B).settle()
 
     release = ProvenRelease(B, ended, {"amd64": checksum(B)})
@@ -68,7 +68,7 @@ def test_a_release_is_proven_once_its_run_is_complete_and_outlives_its_upgrade()
         lambda cluster: cluster.request(rollback="w1"),
         lambda cluster: cluster.apply(version=B),
         lambda cluster: cluster["w1"].roll_back_by_hand(),
-        lambda cluster: (cluster.api.remove(kinds.UPGRADE, "k0s"), cluster["w1"].roll_back_by_hand()),
+        lambda cluster: (cluster.api.remove(UPGRADE, "k0s"), cluster["w1"].roll_back_by_hand()),
     ],
     ids=["all", "one host", "an edit", "on the host", "on the host with no Upgrade"],
 )
@@ -112,7 +112,7 @@ def test_a_rebuilt_release_is_proven_though_its_first_build_failed():
     cluster["c1"].bad[B] = "crashes"
     cluster.apply(**pinned(B)).settle().wait(HOUR)
     cluster["c1"].bad.clear()
-    cluster.api.remove(kinds.UPGRADE, "k0s")
+    cluster.api.remove(UPGRADE, "k0s")
     for machine in cluster.machines.values():
         machine.other_digest = OTHER_BUILD
 

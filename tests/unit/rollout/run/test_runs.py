@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from agent.api import kinds
 from agent.api.meta import to_json
+from agent.api.upgradekinds import UPGRADE
 from agent.rollout.decide import decide_turns
 from tests.sim.cluster import NEW, NEWER, OLD, SimCluster
 
@@ -150,7 +150,7 @@ def test_only_a_change_of_what_is_asked_for_starts_a_run(change, run):
 
 def test_a_deletion_lets_the_host_in_flight_finish_and_touches_no_other():
     cluster = switching("w1")
-    cluster.api.remove(kinds.UPGRADE, "k0s")
+    cluster.api.remove(UPGRADE, "k0s")
     cluster.settle()
 
     assert (versions(cluster), cluster.at_rest) == ([NEW, NEW, OLD], True)
@@ -160,7 +160,7 @@ def test_a_deletion_lets_the_host_in_flight_finish_and_touches_no_other():
 def test_an_upgrade_made_again_tries_the_release_that_failed_only_after_a_retry():
     cluster = SimCluster("s1")
     cluster["s1"].bad[NEW] = "crashes"
-    cluster.apply(version=NEW).settle().api.remove(kinds.UPGRADE, "k0s")
+    cluster.apply(version=NEW).settle().api.remove(UPGRADE, "k0s")
     cluster["s1"].bad.clear()
 
     assert cluster.apply(version=NEW).settle().status.run.reason == "ReleaseFailed"
@@ -218,10 +218,10 @@ def test_a_run_in_a_phase_of_a_newer_agent_stops_and_keeps_that_phase():
     cluster = SimCluster().apply(version=NEW, paused=True).settle()
     stored = to_json(cluster.upgrade())
     stored["status"]["run"]["phase"] = "Soaking"
-    newer = kinds.UPGRADE.decode(json.dumps(stored).encode())
+    newer = UPGRADE.decode(json.dumps(stored).encode())
 
     writes, _ = decide_turns(dataclasses.replace(cluster.snapshot(), upgrades={"k0s": newer}))
 
-    (status,) = (write.body["status"] for write in writes if write.kind is kinds.UPGRADE)
+    (status,) = (write.body["status"] for write in writes if write.kind is UPGRADE)
     assert (status["phase"], "run" in status) == ("Halted", False)
     assert "does not know the value 'Soaking' of status.run.phase" in status["message"]

@@ -8,6 +8,7 @@ from agent.api import kinds, records
 from agent.api.errors import AgentError
 from agent.api.meta import NAMESPACE
 from agent.api.upgrade import Binary, Release
+from agent.api.upgradekinds import UPGRADE
 from agent.api.waits import Code
 from agent.k0s.version import RELEASE_LIST
 from agent.rollout.cluster.snapshot import Listing
@@ -69,7 +70,7 @@ def test_a_reboot_signal_takes_no_host_back_to_the_version_of_its_upgrade(later,
         cluster_of().apply(version=B, reboot=WHEN_NEEDED).settle().apply("later", version=later).settle()
     )
     if deleted:
-        cluster.api.remove(kinds.UPGRADE, "later")
+        cluster.api.remove(UPGRADE, "later")
     cluster.restarts.clear()
     cluster["w1"].signal = True
 
@@ -129,7 +130,7 @@ def test_a_run_under_way_leaves_alone_the_hosts_that_a_later_upgrade_decides():
 
 def test_deleting_an_upgrade_leaves_its_hosts_as_they_are_until_a_retry():
     cluster = cluster_of().apply(version=B, converge=True).settle()
-    cluster.apply("pin", version=A, hosts=only("w2")).settle().api.remove(kinds.UPGRADE, "pin")
+    cluster.apply("pin", version=A, hosts=only("w2")).settle().api.remove(UPGRADE, "pin")
     assert (versions(play_out(cluster)), cluster.status.drift) == ([B, B, A], ("w2",))
 
     assert versions(cluster.request(retry=True).settle()) == [B] * 3
@@ -138,7 +139,7 @@ def test_deleting_an_upgrade_leaves_its_hosts_as_they_are_until_a_retry():
 def test_a_retry_that_waits_in_line_takes_no_host_that_is_abandoned_meanwhile():
     cluster = cluster_of().apply(version=B).settle().apply("canary", version=C, hosts=only("w1")).settle()
     cluster.apply("restart", restart={"after": stamp(cluster, 1)}, probation="60s").wait(1)
-    cluster.request(retry=True).settle().api.remove(kinds.UPGRADE, "canary")
+    cluster.request(retry=True).settle().api.remove(UPGRADE, "canary")
 
     assert (versions(play_out(cluster)), cluster.status.run.id) == ([B, C, B], 2)
 
@@ -208,7 +209,7 @@ def test_a_halted_upgrade_for_a_later_version_does_not_erase_the_last_good_one()
 def test_a_failed_release_is_not_tried_under_another_name_without_a_retry():
     cluster = cluster_of()
     cluster["c1"].bad = {B: "crashes"}
-    cluster.apply(version=B).settle().api.remove(kinds.UPGRADE, "k0s")
+    cluster.apply(version=B).settle().api.remove(UPGRADE, "k0s")
     cluster["c1"].bad = {}
 
     other = status(cluster.apply("other", version=B).settle(), "other")
@@ -393,7 +394,7 @@ def test_another_upgrades_failed_release_does_not_stop_following():
 
 def test_a_withdrawn_release_that_never_ran_is_not_installed_by_a_retry():
     cluster = read(cluster_of("c1 w1").apply("patches", follow={"soak": "0s"}, windows=SATURDAY), A, B)
-    cluster.apply(version=A).settle().api.remove(kinds.UPGRADE, "k0s")
+    cluster.apply(version=A).settle().api.remove(UPGRADE, "k0s")
     assert status(cluster.settle(), "patches").phase == "Complete"
 
     read(cluster.wait(60), A).request("patches", retry=True).settle()
@@ -414,7 +415,7 @@ def test_two_rollbacks_that_wait_for_the_same_dead_worker_do_not_keep_trading_pl
 
     play_out(cluster)
 
-    assert [write.key for write in cluster.landed if write.kind is kinds.UPGRADE] == []
+    assert [write.key for write in cluster.landed if write.kind is UPGRADE] == []
     cluster["w1"].power_on()
     assert versions(play_out(cluster)) == [A, A]
 
@@ -429,7 +430,7 @@ def test_a_rollback_and_an_upgrade_that_both_wait_for_the_budget_do_not_keep_tra
 
     play_out(cluster, rounds=30)
 
-    assert [write.key for write in cluster.landed if write.kind is kinds.UPGRADE] == []
+    assert [write.key for write in cluster.landed if write.kind is UPGRADE] == []
     cluster["w3"].power_on()
     assert versions(play_out(cluster)) == [A, A, B, A]
 

@@ -13,6 +13,7 @@ from agent.api.core import Lease, StackWorkload
 from agent.api.meta import Metadata, to_json
 from agent.api.run import TemplateTrial
 from agent.api.upgrade import Upgrade, UpgradeSpec
+from agent.api.upgradekinds import UPGRADE
 from agent.k0s.system import LAST_APPLIED, STACK_LABEL
 from agent.rollout.cluster.snapshot import Cluster, System
 from agent.rollout.forecast.preview import preview
@@ -245,7 +246,7 @@ def test_a_wide_rollout_is_not_damage_and_has_its_pace_back_before_complete(wide
         pytest.param(lambda cluster: cluster.request(abort=True), id="abort"),
         pytest.param(lambda cluster: cluster.freeze(), id="Freeze"),
         pytest.param(lambda cluster: cluster.apply(paused=True), id="pause"),
-        pytest.param(lambda cluster: cluster.api.remove(kinds.UPGRADE, "k0s"), id="deleted Upgrade"),
+        pytest.param(lambda cluster: cluster.api.remove(UPGRADE, "k0s"), id="deleted Upgrade"),
     ],
 )
 def test_whatever_stops_the_run_puts_the_pace_back_at_once(wide, stop):
