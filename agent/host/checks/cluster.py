@@ -216,11 +216,11 @@ def kubelet_certificate(context: Context) -> Verdict:
 
 
 def _is_refused(client: Client) -> bool:
-    """Whether the API server rejects the client's credentials."""
+    """Whether the API server rejects the client's credentials. A 403 is about rights, and is raised."""
     try:
         client.request("GET", "/version")
     except ApiError as error:
-        if error.status not in (401, 403):
+        if error.status != 401:
             raise
         return True
     return False

@@ -233,7 +233,10 @@ class Context:
             servers = self.servers()
         except AgentError as error:
             raise NotChecked(f"{self.install.kubeconfig} cannot be used") from error
-        urls = [url for url, answer in servers.items() if isinstance(answer, Minor) or _refused(answer)]
+        statuses = {url: _status(answer) for url, answer in servers.items()}
+        # A server that is starting forbids everything until it has loaded the roles, so any other is preferred.
+        urls = [url for url, status in statuses.items() if status in (200, 401)]
+        urls = urls or [url for url, status in statuses.items() if status == 403]
         if not urls:
             raise NotChecked("no API server answers")
         return urls
@@ -251,7 +254,7 @@ class Context:
         urls = self.answering()
         if not any(isinstance(answer, Minor) for answer in self.servers().values()):
             raise NotChecked(f"the API refuses the credentials of {self.install.kubeconfig}")
-        return Client(self.kubeconfig(), lambda: urls, timeout=TIMEOUT)
+        return self._client_of(self.kubeconfig(), urls)
 
     @_once
     def kubelet_client(self) -> Client:
@@ -260,7 +263,14 @@ class Context:
             kubeconfig = load_kubeconfig(self.install.kubelet_kubeconfig)
         except AgentError as error:
             raise NotChecked(f"{self.install.kubelet_kubeconfig} cannot be used") from error
-        return Client(kubeconfig, lambda: urls, timeout=TIMEOUT)
+        return self._client_of(kubeconfig, urls)
+
+    def _client_of(self, kubeconfig: Kubeconfig, answering: list[str]) -> Client:
+        """A client that tries the kubeconfig's own server first, unless that was asked and is of no use."""
+        client, own = Client(kubeconfig, lambda: answering, timeout=TIMEOUT), kubeconfig.server.rstrip("/")
+        if own in self.servers() and own not in answering:
+            client.prefer(answering[0])
+        return client
 
 
 # A process's executable and its component versions never change, so they are cached across preflights.
@@ -269,5 +279,8 @@ def _components_of(process: Process) -> Components:
     return components(process.exe)
 
 
-def _refused(error: AgentError) -> bool:
-    return isinstance(error, ApiError) and error.status in (401, 403)
+def _status(answer: Minor | AgentError) -> int | None:
+    """The HTTP status with which an API server answered, or None if no server did."""
+    if isinstance(answer, Minor):
+        return 200
+    return answer.status if isinstance(answer, ApiError) else None

@@ -41,6 +41,17 @@ def test_one_api_server_down_does_not_fail_a_worker(make_host, source):
     assert {each.result for each in findings.values()} == {Result.PASS}
 
 
+@pytest.mark.parametrize("starting", [0, 1])
+def test_an_api_server_that_has_yet_to_load_the_roles_does_not_fail_a_worker(make_host, starting):
+    host = make_host()
+    servers = (host.api, host.add_api_server(OLD))
+    servers[starting].answers = dict.fromkeys([*servers[starting].answers, "/version"], 403)
+
+    findings = host.findings("v1.33.5+k0s.0", others=servers[1:])
+
+    assert {each.result for each in findings.values()} == {Result.PASS}
+
+
 @pytest.mark.parametrize("role", [Role.WORKER, Role.CONTROLLER_WORKER])
 def test_no_api_at_all_is_one_clear_failure(make_host, role):
     host = make_host(role)
