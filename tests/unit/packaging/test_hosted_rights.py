@@ -7,7 +7,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from agent import __version__
-from agent.api import kinds
+from agent.api import kinds, upgradekinds
 from agent.api.notifications import OUTBOX_NAME, SECRET_NAME
 from agent.api.schema import crds
 from agent.coordinator import sources
@@ -77,7 +77,8 @@ def test_it_has_rights_on_the_kinds_that_the_code_names_and_on_no_other():
     words = {
         getattr(node, "id", None) or getattr(node, "attr", "") for tree in trees for node in ast.walk(tree)
     }
-    named = {resource_of(kind) for word in words if isinstance(kind := vars(kinds).get(word), kinds.Kind)}
+    known = vars(kinds) | vars(upgradekinds)
+    named = {resource_of(kind) for word in words if isinstance(kind := known.get(word), kinds.Kind)}
 
     # A hosted coordinator does not watch k0s's system pods.
     named.remove(resource_of(kinds.STACK_DEPLOYMENT))
