@@ -44,7 +44,14 @@ def _plain(*names, worst=False):
     return [Figure(name, None, name, worst=worst) for name in names]
 
 
-_OTHERS = ("released", "autopilot", "k0sctl", "k0sctl_no_drain", "floor_in_order", "floor_all_at_once")
+_OTHERS = (
+    "released",
+    "autopilot",
+    "k0sctl",
+    "k0sctl_no_drain",
+    "floor",
+    "floor_defaults",
+)
 _COMMANDS = ("status_cluster", "dry_run", "why", "history")
 
 FIGURES = (
@@ -53,8 +60,9 @@ FIGURES = (
     Figure("autopilot_vs_agent_pods", 4, "autopilot_pods_s", "agent_pods_s", at_least=True),
     Figure("autopilot_vs_agent_defaults", 1.5, "autopilot_pods_s", "agent_defaults_pods_s", at_least=True),
     Figure("released_vs_agent_defaults", 2, "released_pods_s", "agent_defaults_pods_s", at_least=True),
-    Figure("k0sctl_vs_floor_in_order", None, "k0sctl_pods_s", "floor_in_order_pods_s"),
-    Figure("autopilot_vs_floor_in_order", None, "autopilot_pods_s", "floor_in_order_pods_s"),
+    Figure("k0sctl_vs_floor_pods", None, "k0sctl_pods_s", "floor_pods_s"),
+    Figure("autopilot_vs_floor_pods", None, "autopilot_pods_s", "floor_pods_s"),
+    Figure("autopilot_vs_floor_defaults", None, "autopilot_pods_s", "floor_defaults_pods_s"),
     Figure("pods_moved_vs_k0sctl", 0.15, "pods_moved_agent", "pods_moved_k0sctl"),
     Figure("failed_requests", 0, "failed_requests", worst=True),
     *_plain(*(f"failed_requests_{tool}" for tool in _OTHERS), worst=True),

@@ -20,10 +20,10 @@ _ORDER = (
     "k0sctl_no_drain",
     "k0sctl",
     "agent",
-    "floor_in_order",
-    "floor_all_at_once",
+    "floor",
     "autopilot",
     "agent_defaults",
+    "floor_defaults",
     "released",
 )
 _OURS = ("agent", "agent_defaults")

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from agent.runtime.documents import load_documents
-from tests.bench import bare, floors
+from tests.bench import bare, floor
 from tests.bench.onlooker import NODES, Onlooker, is_ready_on
 from tests.e2e import kit
 from tests.faults.outside import Outside
@@ -211,6 +211,6 @@ TOOLS = {
     "k0sctl": k0sctl,
     "k0sctl_no_drain": functools.partial(k0sctl, flags=["--no-drain"]),
     "script": script,
-    "floor_all_at_once": floors.all_at_once,
-    "floor_in_order": floors.in_the_agents_order,
+    "floor": floor.in_the_agents_order,
+    "floor_defaults": functools.partial(floor.in_the_agents_order, probation=True),
 }

@@ -1,6 +1,6 @@
-"""Scripts that show how fast a patch of a cluster with pods could be, if a tool checked and watched nothing.
+"""A script that shows how fast a patch of a cluster with pods could be, if a tool's own work took no time.
 
-Neither verifies the download, runs a preflight, pulls images beforehand, keeps a way back or watches containers.
+The script verifies no download, runs no preflight, pulls no image beforehand, and keeps no way back.
 """
 
 import functools
@@ -9,7 +9,13 @@ from datetime import UTC, datetime
 
 from agent.api.slots import Pace
 from agent.api.upgrade import Workers
-from agent.rollout.executor.pace import workers_at_once
+from agent.rollout.executor.pace import (
+    FIRST_WATCH,
+    FULL_PROBATION,
+    LATER_WATCH,
+    SHORT_PROBATION,
+    workers_at_once,
+)
 from tests.bench import bare
 from tests.bench.onlooker import is_back, poll
 from tests.e2e import workloads
@@ -18,18 +24,14 @@ from tests.lab.base import together
 _NAME_SERVERS = "/api/v1/namespaces/kube-system/pods?labelSelector=k8s-app%3Dkube-dns"
 
 
-def all_at_once(outside, version, release, options):
-    """Keeps etcd's quorum and nothing else: after the controllers, every worker restarts at once."""
-    began = time.monotonic()
-    _roll_controllers(outside.lab, release)
-    _restart(outside, outside.lab.workers, version)
-    return began
+def in_the_agents_order(outside, version, release, options, probation=False):
+    """Waits for two new CoreDNS pods, drains one worker, and restarts the others as many at once as the agent does.
 
-
-def in_the_agents_order(outside, version, release, options):
-    """Waits for two new CoreDNS pods, drains one worker, and restarts the others as many at once as the agent does."""
+    It sleeps for as long as the agent watches containers, and with `probation` for the default probations too.
+    """
     lab, began = outside.lab, time.monotonic()
-    _roll_controllers(lab, release)
+    full, short = (FULL_PROBATION, SHORT_PROBATION) if probation else (0, 0)
+    _roll_controllers(lab, release, full, short)
     image = lab.images(version)["coredns"]
 
     def name_servers():
@@ -41,19 +43,22 @@ def in_the_agents_order(outside, version, release, options):
     canary, *others = sorted(lab.workers, key=busy.__contains__)
     lab.kubectl("drain", canary, "--ignore-daemonsets")
     _restart(outside, [canary], version)
+    time.sleep(full)
     lab.kubectl("uncordon", canary)
     done = 0
     while done < len(others):
         wave = others[done:][: workers_at_once(Workers(), len(lab.workers), Pace("", undrained=done))]
         _restart(outside, wave, version)
+        time.sleep(LATER_WATCH if done else FIRST_WATCH)
         done += len(wave)
     return began
 
 
-def _roll_controllers(lab, release):
+def _roll_controllers(lab, release, first_probation, later_probation):
     together(functools.partial(bare.stage, lab, host, release["url"]) for host in lab.hosts)
     for host in reversed(lab.controllers):
         bare.roll_controller(lab, host)
+        time.sleep(first_probation if host == lab.controllers[-1] else later_probation)
 
 
 def _restart(outside, hosts, version):
