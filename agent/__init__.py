@@ -6,5 +6,3 @@ __version__ = "0.3.0"
 
 # httpx loads its own command line if click and rich are installed, which takes 6 MiB and a tenth of a second.
 sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-# httpcore loads anyio if that is installed, which takes 0.6 MiB. Only an asynchronous client needs it.
-sys.modules.setdefault("anyio", None)  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -123,6 +124,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _serve(args: argparse.Namespace) -> int:
     """Run the daemon, or the coordinator alone, in the foreground until it is stopped."""
+    # httpcore loads anyio if that is installed, which takes 0.6 MiB. Only the Cluster API extension needs it.
+    sys.modules.setdefault("anyio", None)  # type: ignore[arg-type]
     from agent.runtime.configloader import load_config
     from agent.runtime.daemon import run, run_coordinator, run_without_config
     from agent.runtime.supervision import start_logging

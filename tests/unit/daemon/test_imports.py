@@ -4,15 +4,20 @@ import subprocess
 import sys
 
 
-def test_a_workers_daemon_loads_nothing_that_only_its_children_need():
+def test_a_workers_daemon_loads_nothing_that_only_its_children_need(tmp_path):
     script = """
 import sys
-import agent.cli.service, agent.runtime.daemon, httpcore
+import agent.cli.service, agent.runtime.daemon
+agent.runtime.daemon.run = lambda config: 0
+assert agent.cli.service.main(["run", "--config", sys.argv[1]]) == 0
+import httpcore
 from agent.runtime.documents import load_documents
 assert load_documents("a: 1", "f") == [{"a": 1}]
 print(*{name.partition(".")[0] for name, module in sys.modules.items() if module})
 """
-    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    (config := tmp_path / "config.yaml").write_text("{}")
+    command = [sys.executable, "-c", script, config]
+    loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
     heavy = {"rich", "click", "grpc", "cryptography", "pyroute2", "ctypes", "tomllib", "anyio"}
     assert "httpx" in loaded.split() and not heavy.intersection(loaded.split())
