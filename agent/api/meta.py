@@ -138,6 +138,14 @@ def _without_nulls(value: Any) -> Any:
     return value
 
 
+def unknown_format(subject: str, stored: object, newest: int) -> AgentError:
+    """Return the error for stored data whose format this agent cannot read. `subject` names where it is stored."""
+    return AgentError(
+        f"{subject} has format {stored}, and this agent knows only formats up to {newest}",
+        "Upgrade k0s-agent on this host.",
+    )
+
+
 def decode_versioned(
     text: str | bytes,
     type: type[T],
@@ -157,10 +165,7 @@ def decode_versioned(
             "format", None if format_required else newest
         )
         if stored not in range(1, newest + 1):
-            raise AgentError(
-                f"{subject} has format {stored}, and this agent knows only formats up to {newest}",
-                "Upgrade k0s-agent on this host.",
-            )
+            raise unknown_format(subject, stored, newest)
         return msgspec.json.decode(text, type=type)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise AgentError(f"{subject} is damaged: {error}", if_damaged) from error

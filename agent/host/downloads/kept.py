@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from agent.api.errors import AgentError, BadInput
 from agent.api.host import KeptStatus, Step
-from agent.api.meta import Data
+from agent.api.meta import Data, unknown_format
 from agent.host.decide.preparation import binaries_ahead
 from agent.host.downloads.names import (
     SavedProofs,
@@ -98,10 +98,7 @@ def newer_record(binary: Path) -> AgentError | None:
     with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         stored = msgspec.json.decode(read_bounded(record_file(binary), _LARGEST), type=_Header).format
         if stored > FORMAT:
-            return AgentError(
-                f"{record_file(binary)} has format {stored}, and this agent knows only formats up to {FORMAT}",
-                "Upgrade k0s-agent on this host.",
-            )
+            return unknown_format(str(record_file(binary)), stored, FORMAT)
     return None
 
 
