@@ -216,7 +216,7 @@ def kubelet_certificate(context: Context) -> Verdict:
 
 
 def _is_refused(client: Client) -> bool:
-    """Whether the API server rejects the client's credentials. A 403 is about rights, and is raised."""
+    """Whether the API server rejects the client's credentials. A 403 means missing rights, and raises ApiError."""
     try:
         client.request("GET", "/version")
     except ApiError as error:

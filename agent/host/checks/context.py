@@ -228,13 +228,13 @@ class Context:
             return dict(zip(distinct, pool.map(attempt, distinct), strict=True))
 
     def answering(self) -> list[str]:
-        """The URLs of the API servers that are up, including those that refuse the credentials."""
+        """The URLs of the API servers that are up, including those that refuse the credentials with a 401."""
         try:
             servers = self.servers()
         except AgentError as error:
             raise NotChecked(f"{self.install.kubeconfig} cannot be used") from error
         statuses = {url: _status(answer) for url, answer in servers.items()}
-        # A server that is starting forbids everything until it has loaded the roles, so any other is preferred.
+        # A server that is starting answers 403 until it has loaded the RBAC roles, so it is the last resort.
         urls = [url for url, status in statuses.items() if status in (200, 401)]
         urls = urls or [url for url, status in statuses.items() if status == 403]
         if not urls:
@@ -266,7 +266,7 @@ class Context:
         return self._client_of(kubeconfig, urls)
 
     def _client_of(self, kubeconfig: Kubeconfig, answering: list[str]) -> Client:
-        """A client that tries the kubeconfig's own server first, unless that was asked and is of no use."""
+        """A client that tries the kubeconfig's own server first, unless that server is down or still starting."""
         client, own = Client(kubeconfig, lambda: answering, timeout=TIMEOUT), kubeconfig.server.rstrip("/")
         if own in self.servers() and own not in answering:
             client.prefer(answering[0])
