@@ -64,9 +64,13 @@ def _upgrade(shared, tool, options):
             _install(lab, agent_build.venv())
         elif tool == "released":
             _install(lab, agent_build.venv_of(RELEASED))
-        with shop.Shop(lab) as users, users.requests() as answers:
-            seconds = tools.timed(lab, tool, shared.new, options)
-            users.until_ready()
+        with shop.Shop(lab) as users:
+            # The old system pods have been starting meanwhile.
+            tools.until_on(lab, shared.old, patience=600)
+            _remove_images(lab, shared.old, shared.new)
+            with users.requests() as answers:
+                seconds = tools.timed(lab, tool, shared.new, options)
+                users.until_ready()
     yield f"{tool}_pods_s", seconds
     yield f"pods_moved_{tool}", users.moved
     yield "failed_requests" if tool in _OURS else f"failed_requests_{tool}", answers.total() - answers["ok"]
@@ -120,10 +124,9 @@ class SharedLab:
     def _go_back(self):
         say(f"taking the lab back to {self.old}")
         try:
-            _remove_tools(self._lab)
-            shop.remove(self._lab)
+            together(functools.partial(remove, self._lab) for remove in (_remove_tools, shop.remove))
             _downgrade(self._lab, self.old)
-            _remove_images(self._lab, self.old, self.new)
+            _replace_system_pods(self._lab, self.old)
         except Exception:
             # The measurement that comes next is not at fault.
             traceback.print_exc()
@@ -146,19 +149,31 @@ def _remove_tools(lab):
 
 def _downgrade(lab, version):
     url = lab.release(version)["url"]
-
-    def swap(host):
-        bare.stage(lab, host, url)
+    together(functools.partial(bare.stage, lab, host, url) for host in lab.hosts)
+    together(functools.partial(bare.swap, lab, host) for host in lab.workers)
+    # One controller at a time, so that etcd keeps its quorum. The workers start through the first, so it goes last.
+    for host in reversed(lab.controllers):
         bare.swap(lab, host)
-
-    # One controller at a time, so that etcd keeps its quorum.
-    for host in lab.controllers:
-        swap(host)
         kit.eventually(
             functools.partial(admin.is_ready, lab.layout.host(host)), f"the API server on {host}", 300
         )
-    together(functools.partial(swap, host) for host in lab.workers)
-    tools.until_on(lab, version, patience=600)
+
+
+def _replace_system_pods(lab, version):
+    """All at once, since their rolling updates would take minutes."""
+    images = lab.images(version)
+
+    def has_template(kind, name):
+        template = kit.get(lab, "-n", "kube-system", kind, name)["spec"]["template"]
+        return template["spec"]["containers"][0]["image"] == images[name]
+
+    kit.eventually(
+        lambda: has_template("daemonset", "kube-proxy") and has_template("deployment", "coredns"),
+        f"k0s to ask for the system pods of {version}",
+        300,
+    )
+    for kind, app in (("replicasets", "kube-dns"), ("pods", "kube-proxy")):
+        lab.kubectl("delete", "-n", "kube-system", kind, "-l", f"k8s-app={app}", "--wait=false")
 
 
 def _remove_images(lab, old, new):
