@@ -38,3 +38,12 @@ def test_a_coordinator_leaves_apprise_to_its_children():
 
     assert "agent.coordinator.notifier" in loaded.split()
     assert not {"apprise", "requests"}.intersection(loaded.split())
+
+
+def test_the_commands_leave_out_optional_modules_that_other_code_can_still_import():
+    script = """
+import sys, agent.cli.main, agent.cli.service, agent.runtime.daemon
+print(sorted({"typing_extensions", "bz2", "lzma"} & sys.modules.keys()))
+import bz2, lzma, typing_extensions
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
