@@ -65,7 +65,7 @@ def _upgrade(shared, tool, options):
         elif tool == "released":
             _install(lab, agent_build.venv_of(RELEASED))
         with shop.Shop(lab) as users:
-            # The old system pods have been starting meanwhile.
+            # Going back does not wait for the old system pods, so that they start while the users' pods do.
             tools.until_on(lab, shared.old, patience=600)
             _remove_images(lab, shared.old, shared.new)
             with users.requests() as answers:
@@ -151,7 +151,7 @@ def _downgrade(lab, version):
     url = lab.release(version)["url"]
     together(functools.partial(bare.stage, lab, host, url) for host in lab.hosts)
     together(functools.partial(bare.swap, lab, host) for host in lab.workers)
-    # One controller at a time, so that etcd keeps its quorum. The workers start through the first, so it goes last.
+    # One controller at a time, so that etcd keeps its quorum. c1 goes last, since the workers need it to start.
     for host in reversed(lab.controllers):
         bare.swap(lab, host)
         kit.eventually(
@@ -160,7 +160,7 @@ def _downgrade(lab, version):
 
 
 def _replace_system_pods(lab, version):
-    """All at once, since their rolling updates would take minutes."""
+    """Replace all pods of kube-proxy and CoreDNS at once, since their rolling updates would take minutes."""
     images = lab.images(version)
 
     def has_template(kind, name):
