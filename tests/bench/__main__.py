@@ -27,6 +27,7 @@ PARTS = {
     "hosts": hosts.plan,
     "scale": scale.plan,
     "operations": operations.plan,
+    "fleet": operations.plan_fleet,
     "shapes": scale.plan_shapes,
     "large": scale.plan_large,
 }

@@ -3,13 +3,9 @@
 import asyncio
 import functools
 import json
-import resource
-import subprocess
-import time
 
 from tests.bench import scale
 from tests.faults.outside import UPGRADES
-from tests.lab import agent_build
 
 SIZES = (10, 1000)
 
@@ -36,22 +32,8 @@ async def _measure(samples, runs):
 
 
 async def _times(runs, samples, name, *words):
-    agentctl = agent_build.on_machine(agent_build.venv(), "agentctl")
-    command, found = [*agentctl, *words, f"--kubeconfig={runs.kubeconfig}"], []
+    found = []
     for _ in range(samples):
-        # In a thread, since the simulated workers live in this one.
-        seconds, cpu_seconds = await asyncio.to_thread(_time, command)
+        seconds, cpu_seconds = await runs.agentctl(*words)
         found += [(f"{name}_s_{runs.size}", seconds), (f"{name}_cpu_s_{runs.size}", cpu_seconds)]
     return found
-
-
-def _time(command):
-    began, cpu = time.monotonic(), _cpu_of_children()
-    done = subprocess.run(command, input="", capture_output=True, text=True, timeout=scale.PATIENCE)
-    assert done.returncode == 0, done.stdout[:3000] + done.stderr[-3000:]
-    return time.monotonic() - began, _cpu_of_children() - cpu
-
-
-def _cpu_of_children():
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime

@@ -52,6 +52,7 @@ _OTHERS = (
     "floor",
     "floor_defaults",
 )
+_OPERATIONS = ("minor_upgrade", "rollback_all", "reboot_all")
 _COMMANDS = ("status_cluster", "dry_run", "why", "history")
 
 FIGURES = (
@@ -68,13 +69,14 @@ FIGURES = (
     *_plain(*(f"failed_requests_{tool}" for tool in _OTHERS), worst=True),
     *_plain(*(f"{tool}_pods_s" for tool in ("agent", "agent_defaults", *_OTHERS))),
     Figure("time_100_vs_12", 1.5, "defaults_s_100", "defaults_s_12"),
-    *_plain("minor_upgrade_s", "rollback_all_s", "reboot_all_s"),
+    *_plain(*(f"{run}_s{size}" for size in ("", "_1000") for run in _OPERATIONS)),
     *_plain(*(f"{command}_s_{size}" for command in _COMMANDS for size in (10, 1000))),
     Figure("rollout_vs_floor", 1.1, "rollout_s", "floor_s"),
     Figure("rollout_vs_lean_floor", None, "rollout_s", "lean_floor_s"),
     Figure("handoff_s", 0.3, "handoff_s"),
     Figure("autopilot_vs_agent", 3, "autopilot_s", "agent_s", at_least=True),
     Figure("k0sctl_vs_agent", 1.0, "k0sctl_s", "agent_s", at_least=True),
+    Figure("agent_vs_released", 1.1, "agent_s", "released_no_probation_s"),
     Figure("k0sctl_vs_script", None, "k0sctl_s", "script_s"),
     Figure("autopilot_vs_script", None, "autopilot_s", "script_s"),
     Figure("rollback_vs_restart", 2.5, "rollback_s", "restart_s"),

@@ -51,7 +51,7 @@ class _World:
 
 class Worker(Machine):
     def __init__(self, fleet, name, version):
-        self._fleet, self._host, self._woken = fleet, None, asyncio.Event()
+        self._fleet, self._latest, self._woken = fleet, None, asyncio.Event()
         super().__init__(_World(), name, Role.WORKER, version)
 
     def start_k0s(self):
@@ -82,16 +82,16 @@ class Worker(Machine):
     async def act(self, connection):
         while await self._woken.wait():
             self._woken.clear()
-            if write := self.work(self._host):
+            if write := self.work(self._latest):
                 path = f"{HOST.path(NAMESPACE, self.name)}/status"
-                change = replacing_patch(to_json(self._host.status), to_json(write.body["status"]))
+                change = replacing_patch(to_json(self._latest.status), to_json(write.body["status"]))
                 status, reply = await connection.ask("PATCH", path, write.body | {"status": change})
                 assert status in (200, 409, 429), reply
                 if status == 200:
                     self._take(reply)
                 elif status == 429:
                     asyncio.get_running_loop().call_later(1, self._woken.set)
-            elif self.journal.attempt and not self.waits_for_time:
+            elif self.rebooting or (self.journal.attempt and not self.waits_for_time):
                 self._woken.set()
 
     async def _keep_time(self):
@@ -102,8 +102,10 @@ class Worker(Machine):
 
     def _take(self, raw):
         host = HOST.decode(bytes(raw))
-        if not self._host or int(host.metadata.resource_version) > int(self._host.metadata.resource_version):
-            self._host = host
+        if not self._latest or int(host.metadata.resource_version) > int(
+            self._latest.metadata.resource_version
+        ):
+            self._latest = host
             self._woken.set()
 
 

@@ -1,12 +1,15 @@
-"""The other runs that users wait for, once each and with every default, on the cluster that the part `pods` has."""
+"""The other runs that users wait for, once each: on the cluster that the part `pods` has, and on a simulated fleet."""
 
 import contextlib
 import functools
 import time
 
-from tests.bench import pods, shop, tools
+from tests.bench import pods, scale, shop, tools
 from tests.bench.records import Measurement
 from tests.lab.base import say
+
+FLEET = 1000
+_MINOR_BEFORE = "v1.35.0+k0s.0"
 
 
 def plan(options):
@@ -52,3 +55,24 @@ def _timed(lab, version, *words):
     began = time.monotonic()
     lab.agentctl(*words, timeout=tools.PATIENCE)
     return tools.until_on(lab, version) - began
+
+
+def plan_fleet(options):
+    yield scale.measurement(FLEET, scale.CURRENT, _on_a_fleet, staying=0, installed=_MINOR_BEFORE)
+
+
+async def _on_a_fleet(runs):
+    """With no probation, and a tenth of the workers at once."""
+    workers = runs.fleet.workers.values()
+    for each in workers:
+        # A reboot needs the workers to report when they booted.
+        each.cluster.upkeep = True
+    upgrade = (await runs.measured())["run_s"]
+    runs.tenants.target = _MINOR_BEFORE
+    rollback, _ = await runs.agentctl("rollback", "--all")
+    assert {each.version for each in workers} == {_MINOR_BEFORE}
+    boots = [each.boots for each in workers]
+    reboot, _ = await runs.agentctl("reboot", "--probation=0s", f"--max-unavailable={scale.SHARE}")
+    assert [each.boots - 1 for each in workers] == boots
+    times = {"minor_upgrade": upgrade, "rollback_all": rollback, "reboot_all": reboot}
+    return [(f"{name}_s_{runs.size}", seconds) for name, seconds in times.items()]

@@ -14,14 +14,14 @@ def plan(options):
         return
     setup = {"k0s": "real", "from": options.old, "to": options.new}
     for number in range(1, options.samples + 1):
-        for tool in tools.chosen(options, "agent", "autopilot", "k0sctl", "script"):
+        for tool in tools.chosen(options, "released_no_probation", "agent", "k0sctl", "autopilot", "script"):
             yield Measurement(tool, setup, functools.partial(_upgrade, tool, options), number)
 
 
 def _upgrade(tool, options):
-    no_agent = () if tool == "agent" else ["all"]
-    with tools.new_lab(tool, options, 3, 6, options.old, no_agent=no_agent) as lab:
+    with tools.new_lab(tool, options, 3, 6, options.old, no_agent=["all"]) as lab:
         tools.until_autopilot_is_up(lab)
+        tools.install(lab, tool)
         yield f"{tool}_s", tools.timed(lab, tool, options.new, options)
         yield f"workers_down_at_once_{tool}", _most_down(lab)
 

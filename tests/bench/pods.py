@@ -8,13 +8,12 @@ from agent.k0s.version import Minor
 from tests.bench import bare, shop, tools
 from tests.bench.records import Measurement
 from tests.e2e import kit
-from tests.faults.outside import HOSTS, Outside
-from tests.lab import admin, agent_build, formation
+from tests.faults.outside import Outside
+from tests.lab import admin
 from tests.lab.base import say, together
 from tests.lab.cluster import LOGS
 
 CONTROLLERS, WORKERS, MINOR = 3, 12, Minor(1, 36)
-RELEASED = "d10b22e"
 # The two sides of each ratio are close together, in case the machine's speed drifts.
 _ORDER = (
     "k0sctl_no_drain",
@@ -60,10 +59,7 @@ def setup_of(options, old, new):
 
 def _upgrade(shared, tool, options):
     with shared.borrowed(tool) as lab:
-        if tool in _OURS:
-            _install(lab, agent_build.venv())
-        elif tool == "released":
-            _install(lab, agent_build.venv_of(RELEASED))
+        tools.install(lab, tool)
         with shop.Shop(lab) as users:
             # Going back does not wait for the old system pods, so that they start while the users' pods do.
             tools.until_on(lab, shared.old, patience=600)
@@ -75,16 +71,6 @@ def _upgrade(shared, tool, options):
     yield f"pods_moved_{tool}", users.moved
     yield "failed_requests" if tool in _OURS else f"failed_requests_{tool}", answers.total() - answers["ok"]
     yield f"requests_{tool}", answers.total()
-
-
-def _install(lab, venv):
-    together(functools.partial(formation.install_agent, host, venv) for host in lab.layout.hosts)
-
-    def all_healthy():
-        hosts = Outside(lab).ask(HOSTS)["items"]
-        return sum(each["status"]["healthy"] for each in hosts) == len(lab.hosts)
-
-    kit.eventually(all_healthy, "every agent to report", 300)
 
 
 class SharedLab:

@@ -78,14 +78,14 @@ def _of_shapes(size, shapes):
     return measurement(size, DRAINING, one_after_another)
 
 
-def measurement(size, kubernetes, use, number=1, staying=STAYING):
-    """Of a new fleet. `use` is given its Runs, and returns the samples."""
+def measurement(size, kubernetes, use, number=1, staying=STAYING, installed=None):
+    """Of a new fleet on the version `installed`. `use` is given its Runs, and returns the samples."""
 
     async def on_a_fleet(log):
         names = [f"w{each:04}" for each in range(size)]
         async with control_plane(names, kubernetes, log) as plane, asyncio.TaskGroup() as tasks:
             builds = (f"v{kubernetes}+k0s.{each}" for each in itertools.count())
-            fleet = Fleet(plane, tasks, names, next(builds))
+            fleet = Fleet(plane, tasks, names, installed or next(builds))
             await fleet.join()
             tenants = Tenants(plane, fleet)
             await tenants.move_in(staying)
@@ -214,9 +214,27 @@ class Runs:
             await self.admin.must("DELETE", UPGRADES)
         return took
 
+    async def agentctl(self, *words):
+        """Run a command to its end. Return the seconds that it took, and those of CPU that it used."""
+        command = [*agent_build.on_machine(agent_build.venv(), "agentctl"), *words]
+        # In a thread, since the simulated workers live in this one.
+        return await asyncio.to_thread(_time, [*command, f"--kubeconfig={self.kubeconfig}"])
+
     async def _traffic(self):
         """Every request and watch event that the API server has counted, whoever it was for."""
         text = (await self.admin.must("GET", "/metrics")).decode()
         return sum(
             map(float, re.findall(r"^apiserver_(?:request|watch_events)_total\{.* (\S+)$", text, re.M))
         )
+
+
+def _time(command):
+    began, cpu = time.monotonic(), _cpu_of_children()
+    done = subprocess.run(command, input="", capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 0, done.stdout[:3000] + done.stderr[-3000:]
+    return time.monotonic() - began, _cpu_of_children() - cpu
+
+
+def _cpu_of_children():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime

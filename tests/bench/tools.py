@@ -16,13 +16,15 @@ from agent.runtime.documents import load_documents
 from tests.bench import bare, floor
 from tests.bench.onlooker import NODES, Onlooker, is_ready_on
 from tests.e2e import kit
-from tests.faults.outside import Outside
+from tests.faults.outside import HOSTS, Outside
+from tests.lab import agent_build, formation
 from tests.lab.base import ARCH, together
 from tests.lab.cluster import LOGS, Lab
 
 PLANS = "/apis/autopilot.k0sproject.io/v1beta2/plans"
 CONTROL_NODES = "/apis/autopilot.k0sproject.io/v1beta2/controlnodes"
 PATIENCE = 1800
+RELEASED = "d10b22e"
 
 
 def able(options):
@@ -43,6 +45,20 @@ def new_lab(logs, options, controllers, workers, version, **more):
             yield lab
         finally:
             lab.save_logs(LOGS / f"bench-{logs}")
+
+
+def install(lab, tool):
+    """Install the agent that the tool needs, if it needs one."""
+    if not tool.startswith(("agent", "released")):
+        return
+    venv = agent_build.venv_of(RELEASED) if tool.startswith("released") else agent_build.venv()
+    together(functools.partial(formation.install_agent, host, venv) for host in lab.layout.hosts)
+
+    def all_healthy():
+        hosts = Outside(lab).ask(HOSTS)["items"]
+        return sum(each["status"]["healthy"] for each in hosts) == len(lab.hosts)
+
+    kit.eventually(all_healthy, "every agent to report", 300)
 
 
 def timed(lab, tool, version, options):
@@ -207,6 +223,7 @@ TOOLS = {
     "agent": functools.partial(agent, probation="0s"),
     "agent_defaults": agent,
     "released": agent,
+    "released_no_probation": functools.partial(agent, probation="0s"),
     "autopilot": autopilot,
     "k0sctl": k0sctl,
     "k0sctl_no_drain": functools.partial(k0sctl, flags=["--no-drain"]),
