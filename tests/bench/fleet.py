@@ -101,10 +101,9 @@ class Worker(Machine):
             await asyncio.sleep(_LOOK_EVERY)
 
     def _take(self, raw):
-        host = HOST.decode(bytes(raw))
-        if not self._latest or int(host.metadata.resource_version) > int(
-            self._latest.metadata.resource_version
-        ):
+        """Keep the newest Host. Machine's own `_host` cannot hold it, because a reboot clears that."""
+        host, known = HOST.decode(bytes(raw)), self._latest
+        if not known or int(host.metadata.resource_version) > int(known.metadata.resource_version):
             self._latest = host
             self._woken.set()
 

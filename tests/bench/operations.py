@@ -62,7 +62,7 @@ def plan_fleet(options):
 
 
 async def _on_a_fleet(runs):
-    """With no probation, and a tenth of the workers at once."""
+    """Time a minor upgrade, its rollback and a reboot, with no probation and a tenth of the workers at once."""
     workers = runs.fleet.workers.values()
     for each in workers:
         # A reboot needs the workers to report when they booted.

@@ -79,7 +79,10 @@ def _of_shapes(size, shapes):
 
 
 def measurement(size, kubernetes, use, number=1, staying=STAYING, installed=None):
-    """Of a new fleet on the version `installed`. `use` is given its Runs, and returns the samples."""
+    """Measure a new fleet. `use` is given the fleet's Runs, and returns the samples.
+
+    The workers start on the k0s version `installed`, or else on the first build of `kubernetes`.
+    """
 
     async def on_a_fleet(log):
         names = [f"w{each:04}" for each in range(size)]
